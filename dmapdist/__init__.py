@@ -1,0 +1,53 @@
+"""Exact diffusion maps with Sinkhorn weights, out of core, on Dask."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from dmapdist.errors import (
+    BandwidthError,
+    ConvergenceError,
+    DmapError,
+    InputError,
+    ResourceError,
+    SettingsError,
+    TransientError,
+)
+from dmapdist.resources import Resources
+from dmapdist.version import __version__
+
+if TYPE_CHECKING:
+    from dmapdist.pipeline.fit import diffusion_map
+    from dmapdist.storage.result import open_result
+    from dmapdist.storage.sources import open_points
+
+# Imported on first use, so that the command line's help does not wait for the numerical libraries.
+_LAZY = {
+    "diffusion_map": "pipeline.fit",
+    "open_points": "storage.sources",
+    "open_result": "storage.result",
+}
+
+__all__ = [
+    "BandwidthError",
+    "ConvergenceError",
+    "DmapError",
+    "InputError",
+    "ResourceError",
+    "Resources",
+    "SettingsError",
+    "TransientError",
+    "__version__",
+    "diffusion_map",
+    "open_points",
+    "open_result",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module 'dmapdist' has no attribute {name!r}")
+    return getattr(import_module(f"dmapdist.{_LAZY[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,1 @@
+"""Arithmetic on one tile or chunk. No Dask and no I/O."""

@@ -1,0 +1,52 @@
+"""How a job may run."""
+
+import os
+from dataclasses import dataclass, field
+from typing import Any
+
+from dmapdist.errors import SettingsError
+
+
+@dataclass(frozen=True)
+class Resources:
+    """How a job may run. A borrowed cluster is never restarted or reconfigured.
+
+    Parameters
+    ----------
+    memory_limit
+        This job's budget per worker, in bytes or as text such as ``"4GB"``. By default each worker's own
+        limit or, on threads, half of the machine's memory.
+    scratch
+        A folder or URL that every worker can reach, for temporary files. By default beside the output or,
+        without one, the system's temporary folder.
+    max_workers
+        The most workers, or threads, to use.
+    priority
+        Dask's priority for the job's tasks.
+    worker_timeout
+        Seconds to wait when the cluster has no workers.
+    storage_options
+        fsspec options for the output and the scratch space.
+    """
+
+    memory_limit: int | float | str | None = None
+    scratch: str | os.PathLike[str] | None = None
+    max_workers: int | None = None
+    priority: int = 0
+    worker_timeout: float = 300.0
+    storage_options: dict[str, Any] | None = field(default=None, repr=False)
+
+    def __post_init__(self) -> None:
+        if self.memory_bytes is not None and self.memory_bytes <= 0:
+            raise SettingsError(f"memory_limit must be positive, not {self.memory_limit!r}.")
+        if self.max_workers is not None and self.max_workers < 1:
+            raise SettingsError(f"max_workers must be at least 1, not {self.max_workers!r}.")
+
+    @property
+    def memory_bytes(self) -> int | None:
+        from dask.utils import parse_bytes
+
+        try:
+            return None if self.memory_limit is None else parse_bytes(self.memory_limit)
+        except (ValueError, OverflowError) as error:
+            raise SettingsError(f"memory_limit must be a size such as '4GB', not {self.memory_limit!r}.") from error

@@ -1,0 +1,1 @@
+"""Iterative solvers that see only an operator and blocks of vectors. No Dask."""

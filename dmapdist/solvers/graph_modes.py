@@ -1,0 +1,42 @@
+"""Rough modes of a Markov chain that fits in memory, with an approximate inverse of its Laplacian."""
+
+from typing import NamedTuple
+
+import numpy as np
+from scipy.sparse import csr_array, diags_array
+
+from dmapdist.arrays import Array
+from dmapdist.solvers.lanczos import Eigenproblem, lowest_modes
+from dmapdist.solvers.multigrid import Multigrid, build_multigrid, laplacian, without_diagonal
+from dmapdist.solvers.space import InMemory
+
+SMALL_GAP = 0.05
+"""Preconditioning pays when every wanted 1 − μ is below this. Above it, Lanczos needs few steps anyway."""
+
+
+class GraphModes(NamedTuple):
+    gaps: Array
+    vectors: Array
+    """Eigenvectors of P, as wide as a Lanczos block."""
+    stationary: Array
+    inverse: Multigrid
+    """Of diag(π)(I − P + σ), with σ a small part of the largest gap."""
+
+
+def graph_modes(flows: csr_array, n_modes: int) -> GraphModes:
+    """For the chain whose symmetric flows π_i P_ij are given, up to a factor."""
+    stationary = flows.sum(axis=1)
+    flows, stationary = without_diagonal(flows / stationary.sum()), stationary / stationary.sum()
+    root = np.sqrt(stationary)[:, None]
+    side = diags_array(1 / root[:, 0])
+    matrix = (side @ laplacian(flows, np.zeros_like(stationary)) @ side).tocsr()
+    inverse = build_multigrid(flows, 1e-9 * stationary)
+    problem = Eigenproblem(InMemory(), matrix.dot, root, lambda residual: root * inverse.solve(root * residual))
+    modes = lowest_modes(problem, n_modes, _rough_targets, max_products=200, seed=0)
+    inverse = build_multigrid(flows, max(0.05 * modes.gaps.max(), 1e-9) * stationary)
+    return GraphModes(modes.gaps, modes.vectors / root, stationary[:, None], inverse)
+
+
+def _rough_targets(gaps: Array) -> tuple[Array, Array]:
+    allowed = np.full(len(gaps), max(0.3 * min(gaps.max(), 1 - gaps.max()), 1e-8))
+    return allowed, allowed

@@ -1,0 +1,181 @@
+"""Thick-restart block Lanczos for the lowest eigenpairs of L = I − S.
+
+It is written in Rayleigh–Ritz form: the basis grows by the block of residuals, which spans the same
+Krylov space as the three-term recurrence. Three things follow from that form.
+
+1. Residuals are computed, not inferred, so rounding in the products cannot hide.
+2. Converged vectors leave the block, and products get narrower.
+3. A preconditioner may be applied to the residuals (block Davidson). Where 1 − μ is tiny it replaces
+   hundreds of steps by about ten.
+
+Every block is reorthogonalised against the whole basis. The block is wider than the number of modes
+wanted, so it finds every copy of a repeated eigenvalue.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+import scipy.linalg
+
+from dmapdist.arrays import Array
+from dmapdist.errors import ConvergenceError
+from dmapdist.solvers.space import Observer, Product, Space, Tall, combine, inner_products, squared_norms
+
+Targets = Callable[[Array], tuple[Array, Array]]
+"""From the wanted eigenvalues of L to the error and the residual allowed in each."""
+
+
+@dataclass(frozen=True)
+class Eigenproblem:
+    """A symmetric positive semi-definite operator with a known unit null vector, which is deflated."""
+
+    space: Space
+    apply: Product
+    null: Tall
+    """One column, of the type in which the basis is to be kept."""
+    precondition: Product | None = None
+
+
+@dataclass(frozen=True)
+class Modes:
+    """Orthonormal Ritz vectors: the wanted ones, then the block's spare ones."""
+
+    gaps: Array
+    """Eigenvalues of L, 1 − μ, ascending; the wanted ones only."""
+    residuals: Array
+    errors: Array
+    """Estimated bounds on the errors of ``gaps``."""
+    vectors: Tall
+    images: Tall
+    """L times ``vectors``."""
+    history: list[float]
+    """The largest wanted residual after each product."""
+
+
+def block_width(n_modes: int) -> int:
+    """Spare vectors separate the wanted modes from the rest; products work in eights."""
+    return -(-(n_modes + max(4, n_modes // 5)) // 8) * 8
+
+
+def lowest_modes(
+    problem: Eigenproblem,
+    n_modes: int,
+    targets: Targets,
+    *,
+    max_products: int,
+    seed: int,
+    start: Tall | None = None,
+    basis_blocks: int = 4,
+    observe: Observer | None = None,
+) -> Modes:
+    """The ``n_modes`` lowest eigenpairs after the null vector, or fewer if the space has no more."""
+    space, width = problem.space, block_width(n_modes)
+    precision = float(space.collect(_precision, problem.null)[0])
+    block = space.map(_perturbed_start, start, problem.null, width, seed, space.numbers)
+    basis: list[Tall] = []
+    images: list[Tall] = []
+    projected = previous = np.zeros((0, 0))
+    history: list[float] = []
+    gaps = residuals = errors = np.zeros(0)
+    ritz = np.zeros((0, 0))
+    while block := _orthonormalise(space, [problem.null, *basis], block, precision):
+        basis += block
+        images.append(problem.apply(basis[-1]))
+        columns = inner_products(space, basis, images[-1])
+        projected = np.pad(projected, (0, columns.shape[1]))
+        projected[:, -columns.shape[1] :], projected[-columns.shape[1] :] = columns, columns.T
+        values, rotation = np.linalg.eigh(projected)
+        gaps, ritz = values[:width], rotation[:, :width]
+
+        block = space.map(combine, basis + images, np.vstack([-ritz * gaps, ritz]))
+        residuals = np.sqrt(np.sum(space.collect(squared_norms, block), axis=0))
+        errors = _error_bounds(gaps, residuals, n_modes)
+        allowed_error, allowed_residual = targets(gaps[:n_modes])
+        wanted = residuals[:n_modes]
+        unconverged = (errors > allowed_error) | (wanted > allowed_residual)
+        history.append(float(wanted.max()))
+        if observe:
+            iterate = partial(space.map, combine, list(basis), ritz)
+            observe(len(history), history[-1], float(allowed_residual[wanted.argmax()]), iterate)
+        if not unconverged.any():
+            break
+        if len(history) >= max_products:
+            raise ConvergenceError(
+                f"Lanczos did not converge: after {len(history)} products, {unconverged.sum()} of {len(wanted)} "
+                f"modes have residuals up to {wanted[unconverged].max():.1e}, against a target of "
+                f"{allowed_residual[unconverged].min():.1e}. The likely cause is closely spaced eigenvalues "
+                "from a small epsilon. Raise max_products or epsilon, or loosen tol."
+            )
+
+        active = np.append(unconverged, np.ones(len(gaps) - len(wanted), bool))
+        if len(projected) + active.sum() > basis_blocks * width:
+            kept = _restart_coefficients(rotation, previous, (basis_blocks - 2) * width)
+            basis, images = [space.map(combine, basis, kept)], [space.map(combine, images, kept)]
+            projected, ritz = kept.T @ projected @ kept, kept.T @ ritz
+        previous = ritz[:, active]
+        if not active.all():
+            block = space.map(np.compress, active, block, 1)
+        # A preconditioner can drown the residual in magnified rounding; plain steps then get things moving.
+        stalled = len(history) > 8 and min(history[-4:]) > 0.7 * min(history[:-4])
+        if problem.precondition and not (stalled and len(history) % 2):
+            block = problem.precondition(block)
+
+    vectors, images = (space.map(combine, blocks, ritz) if basis else None for blocks in (basis, images))  # type: ignore[assignment]
+    return Modes(gaps[:n_modes], residuals[:n_modes], errors, vectors, images, history)
+
+
+def _error_bounds(gaps: Array, residuals: Array, n_modes: int) -> Array:
+    """The least of three bounds: θ, since L ≥ 0; the residual; and its square over a gap in the block."""
+    bounds = np.minimum(np.abs(gaps), residuals)[:n_modes]
+    for split in range(n_modes, len(gaps)):
+        distance = gaps[split] - residuals[split] - gaps[:n_modes]
+        worst = np.maximum.accumulate(residuals[:split][::-1])[::-1][:n_modes]
+        bounds = np.minimum(bounds, np.divide(worst**2, distance, out=bounds.copy(), where=distance > 0))
+    return bounds
+
+
+def _restart_coefficients(rotation: Array, previous: Array, keep: int) -> Array:
+    """The lowest Ritz vectors plus the previous step's, which preserves the recurrence's momentum."""
+    rest = rotation[:, keep:]
+    if not rest.size:
+        return rotation
+    momentum = scipy.linalg.qr(rest[: len(previous)].T @ previous, mode="economic")[0]
+    return np.hstack([rotation[:, :keep], rest @ momentum])
+
+
+def _orthonormalise(space: Space, basis: list[Tall], block: Tall, precision: float) -> list[Tall]:
+    """The part of ``block`` outside the basis, as a list of one orthonormal block, or of none."""
+    for attempt in range(5):
+        products = inner_products(space, [*basis, block], block)
+        along, gram = np.split(products, [-products.shape[1]])
+        norms = np.sqrt(np.diag(gram))
+        scale = np.divide(1, norms, out=np.zeros_like(norms), where=norms > 0)
+        values, rotation = np.linalg.eigh((gram - along.T @ along) * np.outer(scale, scale))
+        if attempt >= 2:
+            # Two passes have magnified any real remainder; what still lies in the basis is rounding.
+            values, rotation = values[values > 1e-3], rotation[:, values > 1e-3]
+            if not len(values):
+                return []
+        transform = scale[:, None] * rotation / np.sqrt(np.maximum(values, 10 * precision))
+        block = space.map(combine, [*basis, block], np.vstack([-along @ transform, transform]))
+        if values[0] > 0.1:
+            break
+    return [block]
+
+
+def _precision(null: Array) -> float:
+    return float(np.finfo(null.dtype).eps)
+
+
+def _perturbed_start(start: Array | None, null: Array, width: int, seed: int, number: int) -> Array:
+    """Noise on the null vector's support, so that a mode the start lacks can still appear."""
+    noise = np.random.default_rng([seed, number]).random((len(null), width), dtype=np.float32) - 0.5
+    block = (noise * (null != 0)).astype(null.dtype, copy=False)
+    if start is not None:
+        start = start[:, :width]
+        columns = start.shape[1]
+        block[:, :columns] *= 1e-3 * np.sqrt(squared_norms(start).max() / len(start))
+        block[:, :columns] += start * (null != 0)
+    return block

@@ -1,0 +1,45 @@
+"""Tile arithmetic against the kernel written out."""
+
+import numpy as np
+from hypothesis import given
+from hypothesis import strategies as st
+from reference import kernel_matrix
+
+from dmapdist.kernels.gaussian import Gaussian, apply_strips, find_strips, keep_strips, scaled_rows, sparse_matrix
+from dmapdist.kernels.tiling import sort_into_tiles, wrap
+
+
+@given(
+    count=st.integers(1, 700),
+    features=st.sampled_from([1, 3, 11]),
+    width=st.sampled_from([1, 2, 8, 13, 24]),
+    epsilon=st.sampled_from([1e-3, 0.05, 2.0]),
+    period=st.sampled_from([0.0, 3.0]),
+    precision=st.sampled_from([1e-5, 1e-12]),
+    kept=st.sampled_from([0.0, 0.6, 1.0]),
+)
+def test_products_rows_and_sparse_form(count, features, width, epsilon, period, precision, kept):
+    generator = np.random.default_rng(count)
+    periods = np.resize([period, 0.0], features)
+    kernel = Gaussian(epsilon, periods, precision / 1e4, precision)
+    tiles = sort_into_tiles(wrap(generator.normal(size=(count, features)), periods))[1]
+    exact, block = (
+        kernel_matrix(tiles.points, tiles.points, epsilon, list(periods)),
+        generator.uniform(1, 2, (count, width)),
+    )
+
+    strips = keep_strips(kernel, tiles, tiles.points, find_strips(kernel, tiles, None), kept)
+    np.testing.assert_allclose(
+        apply_strips(kernel, tiles, tiles.points, strips, block, block)[0], exact @ block, rtol=3 * precision
+    )
+    shift, sums = scaled_rows(kernel, tiles.points, tiles, np.ones(count), block)
+    np.testing.assert_allclose(np.exp(shift)[:, None] * sums[:, 1:], exact @ block, rtol=precision)
+    np.testing.assert_allclose(
+        sparse_matrix(kernel, tiles.points, 1e9).toarray(), exact, rtol=4 * precision, atol=precision
+    )
+
+
+def test_far_tiles_are_skipped():
+    tiles = sort_into_tiles(np.random.default_rng(0).uniform(size=(50_000, 2)))[1]
+    strips = find_strips(Gaussian(1e-5, np.zeros(2), 1e-10, 1e-5), tiles, None)
+    assert strips.lines * 128 < 0.02 * 50_000**2
