@@ -1,0 +1,1 @@
+"""The ways to apply the kernel, as Dask tasks over partitions."""

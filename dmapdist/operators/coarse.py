@@ -1,0 +1,188 @@
+"""A small stand-in for the operator, on a weighted subsample of group centres.
+
+Solved on one worker, it gives the exact solvers their starts, the size of the gaps to expect, and a
+preconditioner for the smooth part of a residual.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from scipy.sparse import csr_array, diags_array
+
+from dmapdist.arrays import Array
+from dmapdist.errors import ConvergenceError
+from dmapdist.kernels.gaussian import Gaussian, sparse_matrix
+from dmapdist.kernels.tiling import TILE, Tiles, gather_groups
+from dmapdist.operators.partitioned import Partitioned, Parts
+from dmapdist.operators.runner import Handle
+from dmapdist.solvers.graph_modes import GraphModes, graph_modes
+from dmapdist.solvers.lanczos import block_width
+from dmapdist.solvers.sinkhorn import normalise
+from dmapdist.solvers.space import InMemory, Product
+
+# Squared group radii to try, in units of ε, until the centres' kernel is small enough.
+_RADII = (1.5, 6.0, 24.0)
+
+
+class Groups(NamedTuple):
+    labels: Array
+    """Each sample's group; one past the last for a sample without weight."""
+    centres: Array
+    mass: Array
+    spread: float
+    """Σ weight × squared distance to the centre."""
+
+
+class _Model(NamedTuple):
+    u: Array
+    modes: GraphModes
+    amplification: float
+
+
+@dataclass(frozen=True)
+class Coarse:
+    """Modes on groups of samples, and the way between groups and samples."""
+
+    space: Partitioned
+    labels: Parts
+    """Each sample's group within its partition; past the last for a sample in none."""
+    spans: Parts
+    """Each partition's slice of all the groups."""
+    modes: Handle
+
+    def start(self, stationary: Parts, dtype: type[np.floating]) -> Parts:
+        """Approximate eigenvectors of the symmetric form."""
+        (vectors,) = self.space.runner.map(_vectors, [(self.modes,)])
+        return self.space.map(_start, self.spread(vectors), stationary, dtype)
+
+    def spread(self, values: Handle) -> Parts:
+        """Values on groups, copied to their samples."""
+        return self.space.map(_spread, values, self.spans, self.labels)
+
+    def correction(self, stationary: Parts, dtype: type[np.floating]) -> Product:
+        """r ↦ r + the coarse operator's inverse, less the identity, on the groups' averages of r."""
+        space = self.space
+        restrict = space.map(_restriction, self.labels, self.spans, stationary, dtype)
+
+        def correct(residual: Parts) -> Parts:
+            restricted = space.map(csr_array.dot, restrict, residual)
+            (solved,) = space.runner.map(_solve, [(self.modes, restricted.handles)])
+            return space.map(_add_correction, residual, restrict, solved, self.spans)
+
+        return correct
+
+
+@dataclass(frozen=True)
+class Pilot:
+    """What the coarse Gaussian operator says about the exact one."""
+
+    coarse: Coarse
+    u: Parts
+    gaps: Array
+    amplification: float
+    """max(v) Σ w u: how much a dropped kernel entry can weigh in P."""
+
+
+def solve_pilot(
+    space: Partitioned, tiles: Parts, weights: Parts, kernel: Gaussian, alpha: float | None, n_modes: int, count: int
+) -> Pilot | None:
+    """None where the samples are too few, or too far apart for groups to save anything."""
+    runner, least_groups = space.runner, max(8 * block_width(n_modes), 400)
+    if count < 2 * least_groups:
+        return None
+    largest = 2 ** int(np.clip(np.log2(count / least_groups), 1, np.log2(TILE)))
+    for rung, squared_radius in enumerate(_RADII):
+        radius = np.sqrt(squared_radius * kernel.epsilon)
+        groups = space.map(_group, tiles, weights, radius, min(largest * 4**rung, 4 * TILE))
+        ends = np.cumsum(space.collect(_count, groups))
+        call = (groups.handles, kernel, alpha, n_modes, min(runner.memory / 5, 2e7 + 400 * count))
+        (model,) = runner.map(_solve_model, [call])
+        (summary,) = runner.gather(runner.map(_summarise, [(model,)]))
+        if summary is not None:
+            spans = Parts([slice(int(start), int(stop)) for start, stop in zip([0, *ends], ends, strict=False)])
+            u, modes = runner.map(_item, [(model, 0), (model, 1)], [0, 0])
+            coarse = Coarse(space, space.map(_item, groups, 0), spans, modes)
+            return Pilot(coarse, space.map(_or_one, coarse.spread(u)), *summary)
+    return None
+
+
+def _group(tiles: Tiles, weights: Array, radius: float, largest: int) -> Groups:
+    points, weights = tiles.points, weights[:, 0]
+    labels = gather_groups(points, radius, largest)
+    mass = np.bincount(labels, weights)
+    labels = np.where(weights > 0, np.cumsum(mass > 0)[labels] - 1, np.count_nonzero(mass)).astype(np.int32)
+    mass = mass[mass > 0]
+    rows = np.flatnonzero(weights)
+    members = labels[rows]
+    centres = csr_array((weights[rows] / mass[members], (members, rows)), shape=(len(mass), len(points))) @ points
+    some = rows[::7]
+    offsets = np.minimum(np.linalg.norm(points[some] - centres[labels[some]], axis=1), 2 * radius)
+    return Groups(labels, centres, mass, 7 * float(weights[some] @ offsets**2))
+
+
+def _solve_model(
+    groups: list[Groups], kernel: Gaussian, alpha: float | None, n_modes: int, memory: float
+) -> _Model | None:
+    mass = np.concatenate([part.mass for part in groups])[:, None]
+    # Groups reach further than their centres. Erring wide only weakens the preconditioner; erring narrow
+    # would cut real links.
+    epsilon = kernel.epsilon + sum(part.spread for part in groups)
+    centres = np.concatenate([part.centres for part in groups])
+    matrix = sparse_matrix(Gaussian(epsilon, kernel.period, 1e-5, 1e-3), centres, memory)
+    if matrix is None or len(mass) <= n_modes:
+        return None
+    try:
+        scaling = normalise(InMemory(), matrix.dot, mass, alpha, target=1e-3, max_products=100)
+        side = diags_array((mass * scaling.u)[:, 0])
+        modes = graph_modes(side @ matrix @ side, n_modes)
+    except ConvergenceError:
+        return None
+    with np.errstate(divide="ignore"):
+        gaps = -np.expm1(np.log1p(-np.clip(modes.gaps, 0, 1)) * kernel.epsilon / epsilon)
+    return _Model(scaling.u, modes._replace(gaps=gaps), float(scaling.v.max() * (mass * scaling.u).sum()))
+
+
+def _summarise(model: _Model | None) -> tuple[Array, float] | None:
+    return model and (model.modes.gaps, model.amplification)
+
+
+def _count(groups: Groups) -> int:
+    return len(groups.mass)
+
+
+def _item(fields: tuple, index: int) -> object:
+    return fields[index]
+
+
+def _vectors(modes: GraphModes) -> Array:
+    return modes.vectors.astype(np.float32)
+
+
+def _spread(values: Array, span: slice, labels: Array) -> Array:
+    return np.pad(values[span], [(0, 1), (0, 0)]).take(labels, axis=0)
+
+
+def _or_one(values: Array) -> Array:
+    return np.where(values > 0, values, 1.0)
+
+
+def _start(values: Array, stationary: Array, dtype: type[np.floating]) -> Array:
+    return values * np.sqrt(stationary).astype(dtype)
+
+
+def _restriction(labels: Array, span: slice, stationary: Array, dtype: type[np.floating]) -> csr_array:
+    count = span.stop - span.start
+    rows = np.flatnonzero(labels < count).astype(np.int32)
+    return csr_array((np.sqrt(stationary[rows, 0]).astype(dtype), (labels[rows], rows)), shape=(count, len(labels)))
+
+
+def _solve(modes: GraphModes, parts: list[Array]) -> Array:
+    right = np.concatenate(parts, dtype=np.float64)
+    return (modes.inverse.solve(right) - right / modes.stationary).astype(parts[0].dtype)
+
+
+def _add_correction(residual: Array, restrict: csr_array, solved: Array, span: slice) -> Array:
+    corrected = restrict.T @ solved[span]
+    corrected += residual
+    return corrected

@@ -1,0 +1,1 @@
+"""A fit from start to end: survey, plan, solve, audit, write."""

@@ -1,0 +1,224 @@
+"""Fit by the blocks method: exact products on samples sorted into tiles."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from dmapdist.arrays import Array
+from dmapdist.kernels.gaussian import Gaussian, merge_scaled_rows, scaled_rows
+from dmapdist.kernels.tiling import Tiles, wrap
+from dmapdist.operators.blocks import Blocks, build_blocks
+from dmapdist.operators.coarse import Pilot, solve_pilot
+from dmapdist.operators.partitioned import Parts
+from dmapdist.operators.shuffle import Layout, plan_splits, sort_samples
+from dmapdist.pipeline.job import Fit, Job
+from dmapdist.pipeline.plan import Plan
+from dmapdist.pipeline.sampled import (
+    Columns,
+    find_holders,
+    finish_fit,
+    operator_weights,
+    solve_modes,
+    solve_scaling,
+)
+from dmapdist.pipeline.strays import Strays, Suspects
+from dmapdist.progress import stage
+from dmapdist.solvers.accuracy import allowed_errors, float32_suffices
+from dmapdist.solvers.graph_modes import SMALL_GAP
+from dmapdist.solvers.lanczos import Modes
+from dmapdist.solvers.markov import Markov
+from dmapdist.solvers.space import combine
+
+_FAR_BATCH = 2**16
+_LARGEST_LOG_SCALING = 345.0
+
+
+@dataclass
+class _Solver:
+    """The state that survives a restart: after strays are set aside, or the kernel is made more exact."""
+
+    job: Job
+    plan: Plan
+    layout: Layout
+    operator: Blocks | None = None
+    sinkhorn_residuals: list[float] = field(default_factory=list)
+    lanczos_residuals: list[float] = field(default_factory=list)
+
+    def solve(self, strays: Strays) -> tuple[Markov, Modes]:
+        job, settings, layout, epsilon = self.job, self.job.settings, self.layout, self.plan.epsilon
+        kernel = Gaussian(epsilon, job.period)
+        u: Parts | None = None
+        vectors = None
+        while True:
+            weights = operator_weights(job, layout, strays)
+            with stage("pilot"):
+                pilot = solve_pilot(
+                    layout.space, layout.tiles, weights, kernel, settings.alpha, settings.n_modes, job.survey.count
+                )
+            gaps = pilot.gaps if pilot else np.array([0.01])
+            if pilot:
+                job.check_eigenvalues(epsilon, gaps, smallest=1e-300 if gaps.min() < 0.999 else 1e-10)
+            if self.operator is None:
+                # Gaps near zero at this point are more often strays than real, so they wait their turn.
+                first_gaps = np.clip(gaps, 1e-3, 0.99)
+                self._require(first_gaps, 10 * pilot.amplification if pilot else job.survey.effective_count)
+            markov = self._normalise(weights, u or (pilot.u if pilot else None))
+            u = markov.scaling.u
+            if strays.size > 1 and strays.remove_detached(kernel, self._suspects(markov, strays)):
+                continue
+            markov, modes = self._diagonalise(markov, pilot, np.minimum(gaps, 0.99), vectors)
+            u, vectors = markov.scaling.u, modes.vectors
+            if strays.size == 1 or not strays.remove_holders(find_holders(layout, markov, modes, strays.size)):
+                return markov, modes
+            strays.remove_detached(kernel, self._suspects(markov, strays), escape_below=modes.gaps.max())
+
+    def _diagonalise(
+        self, markov: Markov, pilot: Pilot | None, gaps: Array, start: Parts | None
+    ) -> tuple[Markov, Modes]:
+        """Solve for the modes, again with a more exact kernel if the gaps found call for one."""
+        modes = None
+        while True:
+            if self._require(gaps, _amplification(markov)):
+                markov = self._normalise(markov.weights, markov.scaling.u)
+            elif modes:
+                return markov, modes
+            assert self.operator
+            dtype = self.operator.kernel.dtype
+            precondition = None
+            if pilot:
+                start = start or pilot.coarse.start(markov.stationary, dtype)
+                precondition = pilot.coarse.correction(markov.stationary, dtype) if gaps.max() < SMALL_GAP else None
+            modes = solve_modes(
+                self.job, markov.eigenproblem(dtype, precondition), dtype, start, self.plan.basis_blocks
+            )
+            self.lanczos_residuals += modes.history
+            gaps, start = modes.gaps, modes.vectors
+
+    def _normalise(self, weights: Parts, start: Parts | None) -> Markov:
+        assert self.operator
+        markov = solve_scaling(self.job, self.layout.space, self.operator, weights, start)
+        self.sinkhorn_residuals += markov.scaling.residuals
+        return markov
+
+    def _require(self, gaps: Array, amplification: float) -> bool:
+        """Rebuild the operator unless it is exact enough for these gaps. Returns whether it did.
+
+        Dropped entries take at most floor × amplification from a row of P, which moves an eigenvalue by
+        at most twice that.
+        """
+        tol = self.job.settings.tol
+        floor = max(min(allowed_errors(gaps, tol).min(), tol / 10) / (8 * amplification), 1e-280)
+        single = float32_suffices(gaps, tol, *self.job.survey.repetition())
+        if self.operator:
+            kernel = self.operator.kernel
+            if kernel.floor <= floor and (single or kernel.dtype == np.float64):
+                return False
+        kernel = Gaussian(self.plan.epsilon, self.job.period, floor / 4, tol / 10 if single else min(tol / 10, 1e-9))
+        self.operator = None
+        with stage("assemble") as progress:
+            self.operator = build_blocks(
+                self.layout.space, self.layout.tiles, kernel, self.plan.spare_memory(kernel.dtype)
+            )
+            progress.status = (
+                f"{2 * self.operator.entries / self.job.survey.count:,.0f} {kernel.dtype.__name__} entries per sample, "
+                f"{self.operator.kept_share:.0%} kept"
+            )
+        return True
+
+    def _suspects(self, markov: Markov, strays: Strays) -> Suspects:
+        layout, scaling = self.layout, markov.scaling
+        parts = layout.space.collect(
+            _suspects, layout.rows, layout.tiles, markov.weights, scaling.u, scaling.v,
+            strays.least_staying, strays.most_suspects,
+        )  # fmt: skip
+        return Suspects(*map(np.concatenate, zip(*parts, strict=True)))
+
+
+def fit_blocks(job: Job, plan: Plan) -> Fit:
+    sample = job.survey.sample
+    splits = plan_splits(wrap(sample.points, job.period), sample.counts, plan.partitions)
+    solver = _Solver(job, plan, sort_samples(job.runner, job.scratch, job.points, job.period, splits))
+    strays = Strays(job, plan.epsilon)
+    markov, modes = solver.solve(strays)
+    job.check_eigenvalues(plan.epsilon, modes.gaps)
+    assert solver.operator
+    columns = _columns(job, solver.layout, solver.operator, markov, modes)
+    attributes = {"bytes_per_product": solver.operator.bytes_moved(1)}
+    histories = solver.sinkhorn_residuals, solver.lanczos_residuals
+    return finish_fit(job, plan.epsilon, solver.layout, markov, modes, columns, strays, histories, attributes)
+
+
+def _amplification(markov: Markov) -> float:
+    parts = np.array(markov.space.collect(_scaling_extremes, markov.weights, markov.scaling.u, markov.scaling.v))
+    return float(parts[:, 0].max() * parts[:, 1].sum())
+
+
+def _columns(job: Job, layout: Layout, operator: Blocks, markov: Markov, modes: Modes) -> Parts:
+    """u and φ = Pφ/μ at every sample. That last step smooths away most of the residual."""
+    space, alpha, eigenvalues = layout.space, job.settings.alpha, 1 - modes.gaps
+    weights, u = markov.weights, markov.scaling.u
+    if min(space.collect(np.min, weights)) > 1e-6 / job.survey.count:
+        return space.map(_smoothed, u, modes.vectors, modes.images, markov.stationary, eigenvalues)
+
+    # Samples of little or no weight are all but absent from the symmetric form, so interpolate them.
+    mass = space.map(np.multiply, weights, u)
+    values = space.map(_interpolands, u, modes.vectors, markov.stationary, len(eigenvalues))
+    sums = operator(space.map(_with_mass, mass, values))
+    least = 100 * operator.kernel.floor * sum(space.collect(np.sum, mass)) / job.settings.tol
+    far = space.map(_far_rows, sums, weights, least)
+    exact = operator.kernel._replace(floor=1e-18)
+    repairs: list[list[object]] = [[] for _ in range(space.count)]
+    for home, count in enumerate(space.collect(len, far)):
+        for start in range(0, count, _FAR_BATCH):
+            call = (layout.tiles.handles[home], far.handles[home], start)
+            (queries,) = space.runner.map(_far_points, [call], [home])
+            parts = space.map(_exact_sums, exact, queries, layout.tiles, mass, values)
+            repairs[home] += space.runner.map(merge_scaled_rows, [(parts.handles,)], [home])
+    return space.map(_interpolated, sums, far, Parts(repairs), weights, u, eigenvalues, alpha)
+
+
+def _scaling_extremes(weights: Array, u: Array, v: Array) -> tuple[float, float]:
+    return float(np.max(v, where=weights > 0, initial=0)), float((weights * u).sum())
+
+
+def _suspects(rows: Array, tiles: Tiles, weights: Array, u: Array, v: Array, least: float, most: int) -> Suspects:
+    index = np.flatnonzero(weights * u * v >= least)
+    return Suspects(rows[index], tiles.points[index], weights[index, 0], u[index, 0], v[index, 0]).most_suspect(most)
+
+
+def _smoothed(u: Array, vectors: Array, images: Array, stationary: Array, eigenvalues: Array) -> Columns:
+    pick = np.eye(vectors.shape[1], len(eigenvalues)) / eigenvalues
+    return Columns(u[:, 0], combine([vectors, images], np.vstack([pick, -pick])) / np.sqrt(stationary))
+
+
+def _interpolands(u: Array, vectors: Array, stationary: Array, n_modes: int) -> Array:
+    """[1/u, φ]: with the mass w u these give K1 and K[uφ]."""
+    return np.hstack([1 / u, vectors[:, :n_modes] / np.sqrt(np.where(stationary > 0, stationary, 1))])
+
+
+def _with_mass(mass: Array, values: Array) -> Array:
+    return np.hstack([mass, mass * values])
+
+
+def _far_rows(sums: Array, weights: Array, least: float) -> Array:
+    return np.flatnonzero((sums[:, 0] < least) & (weights[:, 0] == 0))
+
+
+def _far_points(tiles: Tiles, far: Array, start: int) -> Array:
+    return tiles.points[far[start : start + _FAR_BATCH]]
+
+
+def _exact_sums(kernel: Gaussian, queries: Array, tiles: Tiles, mass: Array, values: Array) -> tuple[Array, Array]:
+    return scaled_rows(kernel, queries, tiles, mass[:, 0], values)
+
+
+def _interpolated(
+    sums: Array, far: Array, repairs: list[tuple[Array, Array]], weights: Array, u: Array,
+    eigenvalues: Array, alpha: float | None,
+) -> Columns:  # fmt: skip
+    shift, sums = np.zeros(len(sums)), sums.copy()
+    if repairs:
+        shift[far], sums[far] = map(np.concatenate, zip(*repairs, strict=True))
+    log_u = -(shift + np.log(sums[:, 0])) if alpha is None else -alpha * (shift + np.log(sums[:, 1]))
+    u = np.where(weights[:, 0] > 0, u[:, 0], np.exp(np.minimum(log_u, _LARGEST_LOG_SCALING)))
+    return Columns(u, sums[:, 2:] / (sums[:, :1] * eigenvalues))

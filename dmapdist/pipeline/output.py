@@ -1,0 +1,92 @@
+"""The last pass over the input: make each piece's rows, and gather or store them."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from dmapdist.arrays import Array
+from dmapdist.errors import TransientError
+from dmapdist.kernels.rows import scan_rows
+from dmapdist.pipeline.job import Fit, Job
+from dmapdist.progress import stage
+from dmapdist.solvers.accuracy import allowed_errors
+from dmapdist.storage.locations import Location
+from dmapdist.storage.points import Points
+from dmapdist.storage.result import RowWriter, create_rows, write_summary
+from dmapdist.storage.schema import make_dataset, sample_dimension
+
+
+def gather_result(job: Job, fit: Fit, labelled: Points) -> xr.Dataset:
+    pieces = _make_pieces(job, fit, None)
+    rows = {name: np.concatenate([piece.pop(name) for piece in pieces]) for name in list(pieces[0])}
+    return make_dataset(labelled, _spectrum(job, fit) | rows, _attributes(job, fit)).load()
+
+
+def store_result(job: Job, fit: Fit, labelled: Points, location: Location) -> None:
+    empty_rows = {name: np.empty(0) for name in ("weight", "scaling", "stationary")} | {
+        "isolated": np.empty(0, bool),
+        "eigenvector": np.empty((0, len(fit.gaps))),
+        "points": np.empty((0, labelled.features), labelled.dtype),
+    }
+    _make_pieces(job, fit, create_rows(location, empty_rows, job.pieces, sample_dimension(labelled)))
+    write_summary(location, make_dataset(labelled, _spectrum(job, fit), _attributes(job, fit)))
+
+
+def _spectrum(job: Job, fit: Fit) -> dict[str, Array]:
+    gaps = np.maximum(fit.gaps, 0)
+    rates = -np.log1p(-gaps) / fit.epsilon
+    tolerances = allowed_errors(gaps, job.settings.tol) / (fit.epsilon * (1 - gaps))
+    return {
+        "eigenvalue": 1 - gaps,
+        "rate": rates,
+        "rate_tolerance": tolerances,
+        "unresolved": rates < tolerances,
+        "residual": fit.residuals,
+        "sinkhorn_residual": np.array(fit.sinkhorn_residuals),
+        "lanczos_residual": np.array(fit.lanczos_residuals),
+    }
+
+
+def _attributes(job: Job, fit: Fit) -> dict[str, Any]:
+    settings = job.settings
+    return {
+        "epsilon": fit.epsilon,
+        "kernel": "gaussian",
+        "method": "blocks",
+        "alpha": "sinkhorn" if settings.alpha is None else float(settings.alpha),
+        "period": job.period.tolist(),
+        "tol": float(settings.tol),
+        "seed": int(settings.seed),
+        "sinkhorn_products": len(fit.sinkhorn_residuals),
+        "lanczos_products": len(fit.lanczos_residuals),
+        **fit.attributes,
+    }
+
+
+def _make_pieces(job: Job, fit: Fit, writer: RowWriter | None) -> list[dict[str, Array]]:
+    calls = [
+        (job.points, piece, fingerprint, writer, fit.make_rows, *arguments)
+        for piece, fingerprint, arguments in zip(job.pieces, job.survey.fingerprints, fit.arguments, strict=True)
+    ]
+    with stage("write" if writer else "gather") as progress:
+        return job.runner.run(_make_piece, calls, progress)
+
+
+def _make_piece(
+    points: Points,
+    piece: slice,
+    fingerprint: int,
+    writer: RowWriter | None,
+    make_rows: Callable[..., Any],
+    *arguments: Any,
+) -> dict[str, Array]:
+    values, weights = points.read(piece)
+    if scan_rows(values, weights, piece.start).fingerprint != fingerprint:
+        raise TransientError(f"Rows {piece.start} to {piece.stop} of the input changed during the fit.")
+    rows = make_rows(piece, values, weights, *arguments) | {"points": values}
+    if writer is None:
+        return rows
+    writer.write(piece, rows)
+    return {}

@@ -1,0 +1,73 @@
+"""The mathematical settings of a fit, checked before any data is read."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from numbers import Integral, Real
+from typing import Any
+
+import numpy as np
+
+from dmapdist.arrays import Array
+from dmapdist.errors import SettingsError
+
+KERNELS = ("auto", "gaussian")
+METHODS = ("auto", "blocks")
+MOST_MODES = 2000
+Period = float | Sequence[float | None] | None
+
+
+@dataclass(frozen=True)
+class Settings:
+    """See ``diffusion_map`` for their meanings."""
+
+    n_modes: int = 10
+    epsilon: float | str = "auto"
+    alpha: float | None = None
+    period: Period = None
+    kernel: Any = "auto"
+    method: str = "auto"
+    tol: float = 1e-4
+    min_cluster_size: int | None = None
+    seed: int = 0
+    max_products: int = 2000
+
+    def __post_init__(self) -> None:
+        self._require("n_modes", _whole(self.n_modes, 1, MOST_MODES), f"a whole number from 1 to {MOST_MODES}")
+        self._require("epsilon", self.epsilon == "auto" or _positive(self.epsilon), "a positive number or 'auto'")
+        self._require("alpha", self.alpha is None or _number(self.alpha, -4, 4), "None or a number from -4 to 4")
+        self._require("kernel", self.kernel in KERNELS, f"one of {', '.join(KERNELS)}")
+        self._require("method", self.method in METHODS, f"one of {', '.join(METHODS)}")
+        self._require("tol", _number(self.tol, 1e-12, 0.5), "a number from 1e-12 to 0.5")
+        size = self.min_cluster_size
+        self._require("min_cluster_size", size is None or _whole(size, 1, 10_000), "a whole number from 1 to 10000")
+        self._require("seed", _whole(self.seed, 0, 2**63 - 1), "a whole number, 0 or more")
+        self._require("max_products", _whole(self.max_products, 1, math.inf), "a whole number, 1 or more")
+        valid = all(period is None or _positive(period) for period in self._given_periods())
+        self._require("period", valid, "a positive number, or a positive number or None per feature")
+
+    def periods(self, features: int) -> Array:
+        """One per feature, with 0 for an open axis."""
+        given = [period or 0.0 for period in self._given_periods()]
+        if np.ndim(np.asarray(self.period, object)) and len(given) != features:
+            raise SettingsError(f"period has {len(given)} entries, but the points have {features} features.")
+        return np.resize(np.array(given, np.float64), features)
+
+    def _given_periods(self) -> list[Any]:
+        return list(np.asarray(self.period, object).reshape(-1))
+
+    def _require(self, name: str, valid: bool, expected: str) -> None:
+        if not valid:
+            raise SettingsError(f"{name} must be {expected}, not {getattr(self, name)!r}.")
+
+
+def _number(value: Any, least: float, most: float) -> bool:
+    return isinstance(value, Real) and not isinstance(value, bool) and least <= float(value) <= most
+
+
+def _positive(value: Any) -> bool:
+    return _number(value, 1e-200, 1e200)
+
+
+def _whole(value: Any, least: float, most: float) -> bool:
+    return isinstance(value, Integral) and _number(value, least, most)

@@ -1,0 +1,132 @@
+"""Decide which samples to set aside, so that they do not take the leading modes.
+
+A mode is *stray* if fewer than ``size`` samples hold half of Σ π φ². Those samples lose their weight and
+the solve restarts warm. Small groups that the chain hardly ever leaves go without a solve, all at once.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+from scipy.sparse import diags_array
+from scipy.sparse.csgraph import connected_components
+
+from dmapdist.arrays import Array
+from dmapdist.kernels.gaussian import Gaussian, sparse_matrix
+from dmapdist.pipeline.job import Job
+from dmapdist.progress import log
+
+PLAINLY_DETACHED = 1e-4
+"""A group whose chance of being left in one step is below this."""
+_MOST_WEIGHT = 0.01
+_LINK_STRENGTHS = (1e-1, 1e-2, 1e-3, 1e-5)
+
+
+class Suspects(NamedTuple):
+    """Samples with a high chance of staying put."""
+
+    rows: Array
+    points: Array
+    weights: Array
+    u: Array
+    v: Array
+
+    @property
+    def staying(self) -> Array:
+        return self.weights * self.u * self.v
+
+    def most_suspect(self, count: int) -> "Suspects":
+        order = np.lexsort((self.rows, -self.staying))[:count]
+        return Suspects(*(field[order] for field in self))
+
+
+class Holders(NamedTuple):
+    """The samples with the largest shares of each mode: arrays of (candidate, mode)."""
+
+    shares: Array
+    rows: Array
+    weights: Array
+
+
+class Strays:
+    """The samples set aside so far, and the rules for adding to them."""
+
+    def __init__(self, job: Job, epsilon: float) -> None:
+        self._job, self._epsilon = job, epsilon
+        settings, count = job.settings, job.survey.weighted_count
+        # With few samples per mode, honest modes are narrow too.
+        automatic = int(np.clip(job.survey.effective_count // 200, 2, 20)) if count >= 4 * settings.n_modes else 1
+        self.size = settings.min_cluster_size or automatic
+        self.rows = np.zeros(0, np.int64)
+        self.weight = 0.0
+        """Their share of the weight as given."""
+        self._most_weight = max(_MOST_WEIGHT, min(5 / job.survey.effective_count, 0.1))
+        self.most_suspects = int(np.clip(count // 50, 2000, 200_000))
+
+    @property
+    def least_staying(self) -> float:
+        """A member of a stray group stays put at least this often."""
+        return 0.4 / self.size
+
+    def remove_detached(self, kernel: Gaussian, suspects: Suspects, escape_below: float = PLAINLY_DETACHED) -> bool:
+        """Set aside small groups that are rarely left. Returns whether there were any."""
+        return self._remove(self._detached(kernel, suspects, escape_below))
+
+    def remove_holders(self, holders: Holders) -> bool:
+        """Set aside the samples that hold half of a stray mode. Returns whether there were any."""
+        order = np.lexsort((holders.rows, -holders.shares), axis=0)
+        shares, rows, weights = (np.take_along_axis(field, order, axis=0) for field in holders)
+        needed = (np.cumsum(shares, axis=0) < 0.5).sum(axis=0) + 1
+
+        def chosen(size: int) -> tuple[Array, Array]:
+            mask = (np.arange(len(shares))[:, None] < needed) & (needed < size) & (needed <= len(shares))
+            return rows[mask], weights[mask]
+
+        return self._remove(chosen)
+
+    def report(self) -> None:
+        if len(self.rows):
+            log.info("strays: set aside %d samples with %.3g%% of the weight", len(self.rows), 100 * self.weight)
+
+    def _remove(self, chosen: Callable[[int], tuple[Array, Array]]) -> bool:
+        """``chosen`` gives the rows and their current weights for a cluster size."""
+        while True:
+            rows, weights = chosen(self.size)
+            rows, first = np.unique(rows, return_index=True)
+            fresh = ~np.isin(rows, self.rows)
+            weight = self.weight + float(weights[first][fresh].sum()) * (1 - self.weight)
+            if weight <= self._most_weight:
+                self.rows, self.weight = np.union1d(self.rows, rows), weight
+                return bool(fresh.any())
+            if self.size <= 2 or self._job.settings.min_cluster_size:
+                raise self._job.too_narrow(
+                    self._epsilon,
+                    f"stray samples would take the leading modes, and they hold over {self._most_weight:.0%} of "
+                    "the weight (min_cluster_size=1 keeps them)",
+                )
+            # Groups this common are the data's structure.
+            self.size = max(self.size // 2, 2)
+
+    def _detached(
+        self, kernel: Gaussian, suspects: Suspects, escape_below: float
+    ) -> Callable[[int], tuple[Array, Array]]:
+        suspects, matrix = suspects.most_suspect(self.most_suspects), None
+        rough = kernel._replace(floor=1e-12, precision=1e-6)
+        while len(suspects.rows) and (matrix := sparse_matrix(rough, suspects.points, 3e8)) is None:
+            suspects = suspects.most_suspect(len(suspects.rows) // 2)
+        smallest_group = np.full(len(suspects.rows), np.inf)
+        if matrix is not None:
+            mass = suspects.weights * suspects.u / suspects.v
+            steps = (diags_array(suspects.v) @ matrix @ diags_array(suspects.weights * suspects.u)).tocoo()
+            for strength in _LINK_STRENGTHS:
+                labels = connected_components(steps > strength, directed=False)[1]
+                inside = labels[steps.row] == labels[steps.col]
+                staying = np.bincount(labels[steps.row], inside * mass[steps.row] * steps.data, labels.max() + 1)
+                detached = 1 - staying / np.bincount(labels, mass) < escape_below
+                smallest_group = np.minimum(smallest_group, np.where(detached, np.bincount(labels), np.inf)[labels])
+
+        def chosen(size: int) -> tuple[Array, Array]:
+            mask = smallest_group <= 2 * size - 2
+            return suspects.rows[mask], suspects.weights[mask]
+
+        return chosen

@@ -1,0 +1,154 @@
+"""The first pass over the input: check every row, and draw the sample that planning uses."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from dmapdist.arrays import Array
+from dmapdist.errors import InputError
+from dmapdist.kernels.rows import LARGEST_VALUE, scan_rows
+from dmapdist.operators.runner import Runner
+from dmapdist.progress import stage
+from dmapdist.storage.points import Points
+
+_SAMPLE_ROWS = 2**16
+_SAMPLE_VALUES = 2**22
+_PROBES = 256
+# Smaller shares would underflow float32 products, and cannot affect any other sample.
+_NEGLIGIBLE_SHARE = 1e-30
+
+
+class Sample(NamedTuple):
+    """Distinct rows of positive weight, chosen by their values so that order and chunking do not matter."""
+
+    points: Array
+    hashes: Array
+    rows: Array
+    counts: Array
+    """Copies of each in the input."""
+    weights: Array
+    """Summed over the copies."""
+
+    def take(self, index: Array | slice) -> "Sample":
+        return Sample(*(field[index] for field in self))
+
+
+@dataclass(frozen=True)
+class Survey:
+    count: int
+    weighted_count: int
+    """Rows of positive weight."""
+    total_weight: float
+    effective_count: float
+    """(Σw)² / Σw²."""
+    low: Array
+    high: Array
+    fingerprints: list[int]
+    """Of each piece."""
+    sample: Sample
+    """In a random order."""
+    sampled_share: float
+
+    def repetition(self) -> tuple[float, float]:
+        """The effective number of distinct points, and how many copies the typical sample has."""
+        shares = self.sample.weights / self.sample.weights.sum()
+        return 1 / float(shares @ shares) / self.sampled_share, float(shares @ self.sample.counts)
+
+    def probes(self) -> Sample:
+        """A few typical samples, drawn by weight."""
+        cumulative = np.cumsum(self.sample.weights)
+        return self.sample.take(
+            np.unique(np.searchsorted(cumulative, (np.arange(_PROBES) + 0.5) / _PROBES * cumulative[-1]))
+        )
+
+
+class _Piece(NamedTuple):
+    low: Array
+    high: Array
+    fingerprint: int
+    weighted_count: int
+    total_weight: float
+    effective_count: float
+    sample: Sample
+
+
+def normalised(weights: Array, total: float) -> Array:
+    shares = weights / total
+    shares[shares < _NEGLIGIBLE_SHARE] = 0
+    return shares
+
+
+def survey_points(runner: Runner, points: Points, n_modes: int) -> Survey:
+    wanted = int(np.clip(_SAMPLE_VALUES // points.features, 1024, _SAMPLE_ROWS))
+    share = min(wanted / points.count, 1.0)
+    with stage("survey") as progress:
+        while True:
+            calls = [(points, piece, share) for piece in points.pieces(runner.threads)]
+            pieces = runner.run(_survey_piece, calls, progress)
+            sample = _distinct(Sample(*map(np.concatenate, zip(*(piece.sample for piece in pieces), strict=True))))
+            if share == 1 or len(sample.rows) > wanted / 32:
+                break
+            # Most rows are copies or have no weight.
+            share = min(share * wanted / (len(sample.rows) + 3), 1.0)
+        progress.status = f"{points.count:,} samples of {points.features:,} features"
+
+    weighted_count = sum(piece.weighted_count for piece in pieces)
+    total = sum(piece.total_weight for piece in pieces)
+    if weighted_count == 0:
+        raise InputError("Every weight is zero.")
+    if len(sample.rows) == 1:
+        raise InputError("All samples with weight are the same point, so there are no modes.")
+    if share == 1 and n_modes >= len(sample.rows):
+        raise InputError(
+            f"n_modes={n_modes} needs more than {n_modes} distinct samples with weight, "
+            f"and there are {len(sample.rows)}."
+        )
+    # A projection orders the sample in a way that, unlike the hash, survives a change of units.
+    generator = np.random.default_rng(0)
+    order = np.argsort(sample.points @ generator.normal(size=points.features), kind="stable")
+    return Survey(
+        points.count,
+        weighted_count,
+        total,
+        1 / sum((piece.total_weight / total) ** 2 / piece.effective_count for piece in pieces),
+        np.min([piece.low for piece in pieces], axis=0),
+        np.max([piece.high for piece in pieces], axis=0),
+        [piece.fingerprint for piece in pieces],
+        sample._replace(weights=sample.weights / total).take(generator.permutation(order)),
+        share,
+    )
+
+
+def _survey_piece(points: Points, piece: slice, share: float) -> _Piece:
+    values, weights = points.read(piece)
+    scan = scan_rows(values, weights, piece.start)
+    if scan.bad_row >= 0:
+        column = np.flatnonzero(~(np.abs(values[scan.bad_row], dtype=np.float64) <= LARGEST_VALUE))[0]
+        raise InputError(
+            f"Row {piece.start + scan.bad_row} has the value {values[scan.bad_row, column]} in column {column}. "
+            f"Points must be finite, and at most {LARGEST_VALUE:g} in size."
+        )
+    largest = weights.max()
+    if not (weights.min() >= 0 and largest <= 1e290):
+        row = np.flatnonzero(~((weights >= 0) & (weights <= 1e290)))[0]
+        raise InputError(
+            f"Row {piece.start + row} has the weight {weights[row]}. Weights must be finite and not negative."
+        )
+    rows = np.flatnonzero(scan.hashes <= min(int(share * 2**64), 2**64 - 1))
+    rows = rows[weights[rows] > 0]
+    sample = Sample(
+        values[rows].astype(np.float64), scan.hashes[rows], piece.start + rows, np.ones(len(rows)), weights[rows]
+    )
+    total = float(weights.sum())
+    effective = (total / largest) ** 2 / np.square(weights / largest).sum() if total else 1.0
+    return _Piece(
+        scan.low, scan.high, scan.fingerprint, int(np.count_nonzero(weights)), total, effective, _distinct(sample)
+    )
+
+
+def _distinct(sample: Sample) -> Sample:
+    _, first, group = np.unique(sample.hashes, return_index=True, return_inverse=True)
+    return sample.take(first)._replace(
+        counts=np.bincount(group, sample.counts), weights=np.bincount(group, sample.weights)
+    )

@@ -1,0 +1,1 @@
+"""Reading points, scratch space, and the stored result."""

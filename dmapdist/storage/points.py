@@ -1,0 +1,75 @@
+"""Points to fit: a lazy table of samples by features, with weights and labels."""
+
+import math
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from dmapdist.arrays import Array
+from dmapdist.errors import InputError
+
+_PIECE_ROWS = 2**19
+_PIECE_BYTES = 2**25
+
+
+@dataclass(frozen=True)
+class Points:
+    """What ``open_points`` returns. Nothing is read until a job needs it."""
+
+    values: Any
+    """(sample, feature): anything with ``shape`` and ``dtype`` whose row slices convert to NumPy."""
+    weights: Any = None
+    """(sample,), likewise; None for equal weights."""
+    chunk_rows: int = 1
+    """Reads are cheapest at multiples of this."""
+    sample_dim: str = "sample"
+    sample_labels: dict[str, xr.Variable] = field(default_factory=dict)
+    feature_labels: dict[str, xr.Variable] = field(default_factory=dict)
+    """Coordinates along the dimension ``feature``."""
+
+    def __post_init__(self) -> None:
+        shape = self.values.shape
+        if len(shape) != 2:
+            hint = " For one feature, use points[:, None]." if len(shape) == 1 else ""
+            raise InputError(f"Points must have two dimensions (sample, feature), not the shape {shape}.{hint}")
+        if any(math.isnan(size) for size in shape):
+            raise InputError("The Dask array has unknown chunk sizes. Call compute_chunk_sizes() on it first.")
+        if shape[1] == 0:
+            raise InputError("The points have no features.")
+        for name, array in (("Points", self.values), ("Weights", self.weights)):
+            if array is not None and np.dtype(array.dtype).kind not in "biuf":
+                raise InputError(f"{name} must be real numbers, not {array.dtype}.")
+        if self.weights is not None and tuple(self.weights.shape) != (shape[0],):
+            raise InputError(f"There are {shape[0]:,} samples, but the weights have the shape {self.weights.shape}.")
+
+    @property
+    def count(self) -> int:
+        return int(self.values.shape[0])
+
+    @property
+    def features(self) -> int:
+        return int(self.values.shape[1])
+
+    @property
+    def dtype(self) -> np.dtype:
+        """The type in which rows are read: float32 where that loses nothing."""
+        return np.dtype(np.float32 if np.can_cast(self.values.dtype, np.float32) else np.float64)
+
+    def pieces(self, at_least: int = 1) -> list[slice]:
+        """Equal ranges of whole chunks, each a good size for one task."""
+        rows = min(_PIECE_ROWS, _PIECE_BYTES // (self.features * 8), max(-(-self.count // at_least), 2**14))
+        rows = max(round(rows / self.chunk_rows), 1) * self.chunk_rows
+        return [slice(start, min(start + rows, self.count)) for start in range(0, self.count, rows)]
+
+    def unlabelled(self) -> "Points":
+        """Small enough to send with a task, unless the values themselves are in memory."""
+        return replace(self, sample_labels={}, feature_labels={})
+
+    def read(self, rows: slice) -> tuple[Array, Array]:
+        """The rows' values, and their weights as given."""
+        values = np.require(self.values[rows], self.dtype, ["C", "W", "E"])
+        if self.weights is None:
+            return values, np.ones(len(values))
+        return values, np.require(self.weights[rows], np.float64, ["C", "W", "E"])

@@ -1,0 +1,68 @@
+"""The result's variables, declared once, and the Dataset made of them."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import xarray as xr
+
+from dmapdist.storage.points import Points
+from dmapdist.version import __version__
+
+FORMAT_VERSION = 1
+SAMPLE = "sample"
+"""Stands for the sample dimension, which keeps the name it had in the input."""
+
+
+class Declared(NamedTuple):
+    dims: tuple[str, ...]
+    long_name: str
+    units: str = "1"
+
+
+_PER_EPSILON = "1/(units of epsilon)"
+VARIABLES = {
+    "eigenvalue": Declared(("mode",), "eigenvalue mu of the Markov matrix"),
+    "rate": Declared(("mode",), "decay rate -ln(mu)/epsilon, not in physical time", _PER_EPSILON),
+    "rate_tolerance": Declared(("mode",), "bound on the rate's distance from the exact operator's", _PER_EPSILON),
+    "unresolved": Declared(("mode",), "the rate is below its tolerance, so it may be zero"),
+    "residual": Declared(("mode",), "norm of P phi - mu phi under the stationary law"),
+    "eigenvector": Declared((SAMPLE, "mode"), "eigenvector phi, of unit norm under the stationary law"),
+    "weight": Declared((SAMPLE,), "sample weight w in the operator"),
+    "scaling": Declared((SAMPLE,), "kernel scaling u"),
+    "stationary": Declared((SAMPLE,), "stationary probability pi"),
+    "isolated": Declared((SAMPLE,), "left out of the operator; coordinates are interpolated"),
+    "points": Declared((SAMPLE, "feature"), "sample coordinates", "as in the input"),
+    "sinkhorn_residual": Declared(("sinkhorn_step",), "largest |log(u Ku)| after each product"),
+    "lanczos_residual": Declared(("lanczos_step",), "largest residual of a wanted mode after each product"),
+}
+_RESERVED = {"mode", "feature", *VARIABLES}
+
+
+def sample_dimension(points: Points) -> str:
+    return _free_name(points.sample_dim)
+
+
+def make_variable(name: str, data: Any, sample_dim: str) -> xr.Variable:
+    dims, long_name, units = VARIABLES[name]
+    dims = tuple(sample_dim if dim == SAMPLE else dim for dim in dims)
+    return xr.Variable(dims, data, {"long_name": long_name, "units": units})
+
+
+def make_dataset(points: Points, variables: dict[str, Any], attributes: dict[str, Any]) -> xr.Dataset:
+    """A result with the input's labels. A label whose name is taken gets the prefix ``input_``."""
+    sample_dim = sample_dimension(points)
+    modes = np.arange(1, len(variables["rate"]) + 1)
+    coords = {"mode": xr.Variable("mode", modes, {"long_name": "mode number", "units": "1"})}
+    for name, label in points.sample_labels.items():
+        coords[_free_name(name)] = xr.Variable(sample_dim, label.data, label.attrs)
+    for name, label in points.feature_labels.items():
+        coords[name if name == "feature" else _free_name(name)] = label
+    return xr.Dataset(
+        {name: make_variable(name, variables[name], sample_dim) for name in VARIABLES if name in variables},
+        coords,
+        {**attributes, "format_version": FORMAT_VERSION, "dmapdist_version": __version__},
+    )
+
+
+def _free_name(name: str) -> str:
+    return f"input_{name}" if name in _RESERVED else name

@@ -1,0 +1,35 @@
+import os
+
+# Before any library is imported: nothing may look beyond loopback, and BLAS must not crowd the test processes.
+os.environ.update(
+    AWS_EC2_METADATA_DISABLED="true",
+    DO_NOT_TRACK="1",
+    PREFECT_SERVER_ANALYTICS_ENABLED="false",
+    OPENBLAS_NUM_THREADS="1",
+)
+for name in ("AWS_CONTAINER_CREDENTIALS_RELATIVE_URI", "AWS_CONTAINER_CREDENTIALS_FULL_URI"):
+    os.environ.pop(name, None)
+
+import pytest  # noqa: E402
+from distributed import Client  # noqa: E402
+from hypothesis import settings  # noqa: E402
+
+from dmapdist.cli.cluster import local_cluster  # noqa: E402
+
+settings.register_profile("quick", max_examples=20, deadline=None, derandomize=True, database=None)
+settings.load_profile("quick")
+
+
+@pytest.fixture(scope="session")
+def client():
+    """Two worker processes. It is not the default client, so other tests stay on threads."""
+    with local_cluster(2, "2GB") as cluster, Client(cluster, set_as_default=False) as client:
+        yield client
+
+
+@pytest.fixture
+def partitions(monkeypatch):
+    """Call it with a number to make every plan use that many partitions."""
+    from dmapdist.pipeline import plan
+
+    return lambda count: monkeypatch.setattr(plan, "count_partitions", lambda *_: count)
