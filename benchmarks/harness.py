@@ -1,0 +1,113 @@
+"""What the benchmarks share: clocks, memory, data and clusters."""
+
+import os
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import psutil
+import zarr
+from distributed import Client
+
+import dmapdist
+from dmapdist.cli.cluster import local_cluster
+
+CORES = 2
+
+
+def report(**figures: Any) -> None:
+    def show(value: Any) -> str:
+        return f"{value:.3g}" if isinstance(value, float) else str(value)
+
+    print("  ".join(f"{name}={show(value)}" for name, value in figures.items()), flush=True)
+
+
+def timed(function: Callable[[], Any], repeats: int = 1) -> tuple[float, Any]:
+    """The best time, and the last result."""
+    best = float("inf")
+    for _ in range(repeats):
+        start = time.perf_counter()
+        result = function()
+        best = min(best, time.perf_counter() - start)
+    return best, result
+
+
+@dataclass
+class Peaks:
+    """Resident memory in GB: of this process and its children together, and of the largest child."""
+
+    total: float = 0.0
+    child: float = 0.0
+
+
+@contextmanager
+def peak_memory() -> Iterator[Peaks]:
+    peaks, done, own = Peaks(), threading.Event(), psutil.Process()
+
+    def watch() -> None:
+        while not done.wait(0.1):
+            with suppress(psutil.Error):
+                children = [child.memory_info().rss / 1e9 for child in own.children(recursive=True)]
+                peaks.total = max(peaks.total, own.memory_info().rss / 1e9 + sum(children))
+                peaks.child = max([peaks.child, *children])
+
+    watcher = threading.Thread(target=watch)
+    watcher.start()
+    try:
+        yield peaks
+    finally:
+        done.set()
+        watcher.join()
+
+
+@contextmanager
+def folder() -> Iterator[Path]:
+    with tempfile.TemporaryDirectory(prefix="dmapdist-bench-") as name:
+        yield Path(name)
+
+
+@contextmanager
+def workers(count: int, memory: str) -> Iterator[Client]:
+    """A local cluster whose workers have imported the package and loaded its compiled kernels."""
+    with local_cluster(count, memory) as cluster, Client(cluster, set_as_default=False) as client:
+        client.run(_warm_up)
+        yield client
+
+
+def _warm_up() -> None:
+    from dmapdist.kernels import gaussian  # noqa: F401
+    from dmapdist.pipeline import fit  # noqa: F401
+
+
+def real_data(name: str) -> Any:
+    """An ``.npz`` from the folder in ``DMAPDIST_DATA``, or None. docs/performance.md lists the sources."""
+    path = Path(os.environ.get("DMAPDIST_DATA", "data"), name)
+    if not path.exists():
+        print(f"skipped: {path} is absent; set DMAPDIST_DATA")
+        return None
+    return np.load(path)
+
+
+def sphere(count: int, seed: int = 0) -> np.ndarray:
+    points = np.random.default_rng(seed).normal(size=(count, 3))
+    return points / np.linalg.norm(points, axis=1, keepdims=True)
+
+
+def store_points(path: Path, make: Callable[[int, int], np.ndarray], count: int) -> Path:
+    """Write ``make(rows, seed)`` to Zarr as float32, a chunk at a time."""
+    features = make(2, 0).shape[1]
+    step = min(count, 500_000, 5_000_000 // features)
+    array = zarr.create_array(path, shape=(count, features), chunks=(step, features), dtype="f4", compressors=None)
+    for seed, start in enumerate(range(0, count, step)):
+        array[start : start + step] = make(min(step, count - start), seed)
+    return path
+
+
+def fit(points: Any, **settings: Any) -> tuple[float, Any]:
+    return timed(lambda: dmapdist.diffusion_map(points, **settings))
