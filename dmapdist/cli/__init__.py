@@ -1,17 +1,17 @@
-"""The ``dmapdist`` command. Each command's module imports the numerical libraries only when it runs."""
+"""The ``dmapdist`` command."""
 
 import argparse
 import logging
+import pkgutil
 import sys
 import traceback
 from collections.abc import Sequence
+from importlib import import_module
 from typing import NoReturn
 
-from dmapdist.cli import run
 from dmapdist.errors import DmapError, SettingsError, TransientError
 from dmapdist.version import __version__
 
-_COMMANDS = (run,)
 _BUG, _INTERRUPTED = 70, 130
 
 
@@ -28,8 +28,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("--version", action="version", version=f"dmapdist {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for command in _COMMANDS:
-        command.register(commands)
+    for module in pkgutil.iter_modules(import_module("dmapdist.cli.commands").__path__):
+        import_module(f"dmapdist.cli.commands.{module.name}").register(commands)
     log, handler = logging.getLogger("dmapdist"), logging.StreamHandler()
     try:
         options = parser.parse_args(arguments)

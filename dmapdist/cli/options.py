@@ -4,7 +4,6 @@ import argparse
 import math
 from typing import Any
 
-POINTS = ("variable", "sample_dim", "weights", "absent_chunks")
 SETTINGS = (
     "n_modes",
     "epsilon",
@@ -19,16 +18,6 @@ SETTINGS = (
 )
 RESOURCES = ("memory_limit", "scratch", "max_workers", "priority", "worker_timeout")
 CLUSTER = ("workers", "scheduler")
-
-
-def add_points_options(parser: argparse.ArgumentParser) -> None:
-    group = parser.add_argument_group("input")
-    group.add_argument("--variable", metavar="NAME", help="the array to use, where the input has several")
-    group.add_argument("--sample-dim", metavar="NAME", help="the dimension that counts samples (default: the first)")
-    group.add_argument("--weights", metavar="NAME", help="the variable that holds a weight per sample")
-    group.add_argument(
-        "--absent-chunks", choices=["error", "fill"], help="what a missing Zarr chunk means (default: error)"
-    )
 
 
 def add_settings_options(parser: argparse.ArgumentParser) -> None:

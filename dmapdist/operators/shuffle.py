@@ -67,7 +67,7 @@ def plan_splits(sample: Array, counts: Array, partitions: int) -> Split | None:
     centred = centred - np.median(centred, axis=0)
     # Unit rows, so that an outlier does not choose the direction.
     centred /= np.maximum(np.linalg.norm(centred, axis=1, keepdims=True), 1e-300)
-    direction: Array = np.random.default_rng(0).normal(size=sample.shape[1])
+    direction = np.random.default_rng(0).normal(size=(sample.shape[1],))
     for _ in range(8):
         direction = centred.T @ (centred @ direction)
         direction /= np.linalg.norm(direction) or 1.0

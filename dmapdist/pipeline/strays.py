@@ -61,7 +61,7 @@ class Strays:
         self.weight = 0.0
         """Their share of the weight as given."""
         self._most_weight = max(_MOST_WEIGHT, min(5 / job.survey.effective_count, 0.1))
-        self.most_suspects = int(np.clip(count // 50, 2000, 200_000))
+        self.most_suspects = int(np.clip(count // 50, 20_000, 200_000))
 
     @property
     def least_staying(self) -> float:

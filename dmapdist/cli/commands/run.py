@@ -4,6 +4,7 @@ import argparse
 from typing import Any
 
 from dmapdist.cli import options as shared
+from dmapdist.cli.points_options import POINTS, add_points_options
 from dmapdist.resources import Resources
 
 
@@ -14,7 +15,7 @@ def register(commands: Any) -> None:
     parser.add_argument("input", metavar="INPUT", help="a path or URL of points (sample, feature)")
     parser.add_argument("output", metavar="OUTPUT", help="a Zarr path or URL for the result")
     parser.add_argument("--overwrite", action="store_true", help="replace an earlier result at OUTPUT")
-    shared.add_points_options(parser)
+    add_points_options(parser)
     shared.add_settings_options(parser)
     shared.add_compute_options(parser)
     parser.set_defaults(execute=execute)
@@ -29,7 +30,7 @@ def execute(options: argparse.Namespace) -> None:
     settings = shared.given(options, shared.SETTINGS)
     Settings(**settings)
     resources = Resources(**shared.given(options, shared.RESOURCES))
-    points = open_points(options.input, **shared.given(options, shared.POINTS))
+    points = open_points(options.input, **shared.given(options, POINTS))
     with open_client(resources, **shared.given(options, shared.CLUSTER)) as client:
         result = diffusion_map(
             points, **settings, output=options.output, overwrite=options.overwrite, client=client, resources=resources
