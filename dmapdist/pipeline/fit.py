@@ -5,6 +5,7 @@ import tempfile
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import distributed
@@ -108,9 +109,9 @@ def diffusion_map(
     with open_job(labelled, settings, client, resources, target) as job:
         fit = fit_blocks(job, make_plan(job))
         if target is None:
-            return gather_result(job, fit, labelled)
+            return gather_result(job, fit)
         with publishing(target, overwrite) as draft:
-            store_result(job, fit, labelled, draft)
+            store_result(job, fit, draft)
     return open_result(target.url, storage_options=target.options)
 
 
@@ -121,13 +122,16 @@ def open_job(
     """Make the points readable by the workers, and survey them."""
     if points.count <= settings.n_modes:
         raise InputError(f"n_modes={settings.n_modes} needs more than that many samples, and there are {points.count}.")
-    settings.periods(points.features)
     with (
         open_runner(client, resources) as runner,
         open_scratch(_scratch_location(points, settings, runner, resources, output)) as scratch,
     ):
+        points = points.resolved(runner.run)
+        if settings.period is None:
+            settings = replace(settings, period=points.period)
+        settings.periods(points.features)
         staged = stage(points, runner, scratch)
-        yield Job(settings, runner, scratch, staged, survey_points(runner, staged, settings.n_modes))
+        yield Job(settings, runner, scratch, points, staged, survey_points(runner, staged, settings.n_modes))
 
 
 def _scratch_location(

@@ -23,6 +23,7 @@ class Job:
     settings: Settings
     runner: Runner
     scratch: Scratch
+    labelled: Points
     points: Points
     """Without labels, and readable by every worker."""
     survey: Survey

@@ -18,20 +18,20 @@ from dmapdist.storage.result import RowWriter, create_rows, write_summary
 from dmapdist.storage.schema import make_dataset, sample_dimension
 
 
-def gather_result(job: Job, fit: Fit, labelled: Points) -> xr.Dataset:
+def gather_result(job: Job, fit: Fit) -> xr.Dataset:
     pieces = _make_pieces(job, fit, None)
     rows = {name: np.concatenate([piece.pop(name) for piece in pieces]) for name in list(pieces[0])}
-    return make_dataset(labelled, _spectrum(job, fit) | rows, _attributes(job, fit)).load()
+    return make_dataset(job.labelled, _spectrum(job, fit) | rows, _attributes(job, fit)).load()
 
 
-def store_result(job: Job, fit: Fit, labelled: Points, location: Location) -> None:
+def store_result(job: Job, fit: Fit, location: Location) -> None:
     empty_rows = {name: np.empty(0) for name in ("weight", "scaling", "stationary")} | {
         "isolated": np.empty(0, bool),
         "eigenvector": np.empty((0, len(fit.gaps))),
-        "points": np.empty((0, labelled.features), labelled.dtype),
+        "points": np.empty((0, job.points.features), job.points.dtype),
     }
-    _make_pieces(job, fit, create_rows(location, empty_rows, job.pieces, sample_dimension(labelled)))
-    write_summary(location, make_dataset(labelled, _spectrum(job, fit), _attributes(job, fit)))
+    _make_pieces(job, fit, create_rows(location, empty_rows, job.pieces, sample_dimension(job.labelled)))
+    write_summary(location, make_dataset(job.labelled, _spectrum(job, fit), _attributes(job, fit)))
 
 
 def _spectrum(job: Job, fit: Fit) -> dict[str, Array]:

@@ -1,6 +1,7 @@
 """Points to fit: a lazy table of samples by features, with weights and labels."""
 
 import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -28,6 +29,8 @@ class Points:
     sample_labels: dict[str, xr.Variable] = field(default_factory=dict)
     feature_labels: dict[str, xr.Variable] = field(default_factory=dict)
     """Coordinates along the dimension ``feature``."""
+    period: tuple[float | None, ...] | None = None
+    """Periods that the source itself declares, used when the fit is given none."""
 
     def __post_init__(self) -> None:
         shape = self.values.shape
@@ -62,6 +65,10 @@ class Points:
         rows = min(_PIECE_ROWS, _PIECE_BYTES // (self.features * 8), max(-(-self.count // at_least), 2**14))
         rows = max(round(rows / self.chunk_rows), 1) * self.chunk_rows
         return [slice(start, min(start + rows, self.count)) for start in range(0, self.count, rows)]
+
+    def resolved(self, run: Callable[[Callable[..., Any], Sequence[Sequence[Any]]], list[Any]]) -> "Points":
+        """These points after any passes that their preparation needs. ``run`` executes a batch of tasks."""
+        return self
 
     def unlabelled(self) -> "Points":
         """Small enough to send with a task, unless the values themselves are in memory."""
