@@ -30,6 +30,6 @@ def client():
 @pytest.fixture
 def partitions(monkeypatch):
     """Call it with a number to make every plan use that many partitions."""
-    from dmapdist.pipeline import plan
+    from dmapdist.pipeline import costs
 
-    return lambda count: monkeypatch.setattr(plan, "count_partitions", lambda *_: count)
+    return lambda count: monkeypatch.setattr(costs, "count_partitions", lambda *_: count)

@@ -216,14 +216,21 @@ def _nearest_image(difference: float, period: float) -> float:
 
 @helper
 def _distance(a: Array, i: int, b: Array, j: int, period: Array, periodic: bool) -> float:
+    return math.sqrt(_squared_distance(a, i, b, j, period, periodic))
+
+
+@helper
+def _squared_distance(a: Array, i: int, b: Array, j: int, period: Array, periodic: bool) -> float:
+    """Between wrapped points."""
     total = 0.0
     if periodic:
         for axis in range(a.shape[1]):
-            total += _nearest_image(a[i, axis] - b[j, axis], period[axis]) ** 2
+            apart = abs(a[i, axis] - b[j, axis])
+            total += min(apart, abs(period[axis] - apart)) ** 2
     else:
         for axis in range(a.shape[1]):
             total += (a[i, axis] - b[j, axis]) ** 2
-    return math.sqrt(total)
+    return total
 
 
 @helper
@@ -436,7 +443,7 @@ def _sum_rows(
     queries: Array, points: Array, centres: Array, radii: Array, mass: Array, heaviest: Array, values: Array,
     epsilon: float, period: Array, images: Array, log_floor: float, shift: Array, sums: Array,
 ) -> None:  # fmt: skip
-    periodic, summed = _any_positive(period), _any_positive(images)
+    periodic, summed, factor = _any_positive(period), _any_positive(images), -0.5 / epsilon
     for query in range(len(queries)):
         # Start at the nearest tile with mass, so that the bound prunes the others.
         first, least = 0, np.inf
@@ -447,13 +454,13 @@ def _sum_rows(
         for visit in range(len(radii)):
             tile = (first + visit) % len(radii)
             gap = max(_distance(queries, query, centres, tile, period, periodic) - radii[tile], 0.0)
-            if heaviest[tile] - gap * gap / (2 * epsilon) < shift[query] + log_floor:
+            if heaviest[tile] + factor * gap * gap < shift[query] + log_floor:
                 continue
             for j in range(tile * TILE, min((tile + 1) * TILE, len(points))):
-                exponent = -(_distance(queries, query, points, j, period, periodic) ** 2) / (2 * epsilon)
-                if mass[j] == 0 or exponent + heaviest[tile] < shift[query] + log_floor:
+                exponent = factor * _squared_distance(queries, query, points, j, period, periodic)
+                if exponent + heaviest[tile] < shift[query] + log_floor or mass[j] == 0:
                     continue
-                if exponent + heaviest[tile] > shift[query] + 3:
+                if exponent + heaviest[tile] > shift[query] + 10:
                     largest = max(shift[query], exponent + math.log(mass[j]))
                     for k in range(sums.shape[1]):
                         sums[query, k] *= math.exp(shift[query] - largest)

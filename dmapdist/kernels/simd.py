@@ -37,56 +37,133 @@ def _exp2(_context: Any, x: Any) -> Any:
     return x(x), generate
 
 
-def _block_product(height: int, vectors: int) -> Any:
-    """Make a product of ``height`` rows by ``vectors`` machine vectors whose sums stay in registers."""
+class _Memory:
+    """An array's data as flat memory, while code is generated."""
 
+    def __init__(self, context: Any, builder: Any, array_type: Any, array: Any) -> None:
+        self.builder, self.size = builder, array_type.dtype.bitwidth // 8
+        self.data = context.make_array(array_type)(context, builder, array).data
+        self.vector = ir.VectorType(context.get_value_type(array_type.dtype), VECTOR_BYTES // self.size)
+
+    def element(self, place: Any, *steps: Any) -> Any:
+        """The address at ``place``, a tuple of an offset and a stride for each step."""
+        offset, *strides = cgutils.unpack_tuple(self.builder, place)
+        for step, stride in zip(steps, strides, strict=True):
+            step = stride.type(step) if isinstance(step, int) else step
+            offset = self.builder.add(offset, self.builder.mul(step, stride))
+        return self.builder.gep(self.data, [offset])
+
+    def load(self, address: Any, vectors: int) -> list[Any]:
+        return [self.builder.load(self._vector_at(address, j), align=self.size) for j in range(vectors)]
+
+    def store(self, address: Any, values: list[Any]) -> None:
+        for j, value in enumerate(values):
+            self.builder.store(value, self._vector_at(address, j), align=self.size)
+
+    def add_products(self, sums: list[Any], address: Any, values: list[Any]) -> list[Any]:
+        """sums + (the scalar at the address) × values."""
+        builder, zero = self.builder, self.vector(None)
+        first = builder.insert_element(zero, builder.load(address), cgutils.int32_t(0))
+        scalar = builder.shuffle_vector(first, first, ir.VectorType(cgutils.int32_t, self.vector.count)(None))
+        products = [builder.fmul(scalar, value, flags=("contract",)) for value in values]
+        return [builder.fadd(total, term, flags=("contract",)) for total, term in zip(sums, products, strict=True)]
+
+    def _vector_at(self, address: Any, index: int) -> Any:
+        address = self.builder.gep(address, [cgutils.intp_t(index * self.vector.count)])
+        return self.builder.bitcast(address, self.vector.as_pointer())
+
+
+class _Sums:
+    """Running sums, which LLVM keeps in registers."""
+
+    def __init__(self, memory: _Memory, vectors: int) -> None:
+        self.memory, self.builder = memory, memory.builder
+        self.slots = [cgutils.alloca_once_value(self.builder, memory.vector(None)) for _ in range(vectors)]
+
+    @property
+    def values(self) -> list[Any]:
+        return [self.builder.load(slot) for slot in self.slots]
+
+    def add(self, address: Any, values: list[Any]) -> None:
+        for slot, total in zip(self.slots, self.memory.add_products(self.values, address, values), strict=True):
+            self.builder.store(total, slot)
+
+
+def _operands(context: Any, builder: Any, signature: Any, arguments: Any) -> list[Any]:
+    """The arguments, with each array as ``_Memory``."""
+    return [
+        _Memory(context, builder, kind, value) if isinstance(kind, types.Array) else value
+        for kind, value in zip(signature.args, arguments, strict=True)
+    ]
+
+
+_PAIR, _TRIPLE = types.UniTuple(types.intp, 2), types.UniTuple(types.intp, 3)
+
+
+def _block_product(height: int, vectors: int) -> Any:
     @intrinsic
     def multiply(_context: Any, c: Any, c_at: Any, a: Any, a_at: Any, b: Any, b_at: Any, depth: Any) -> Any:
-        """c[i, :] = Σ_k a[i, k] b[k, :] on flat memory.
-
-        ``c_at`` and ``b_at`` are (offset, row stride); ``a_at`` is (offset, stride of i, stride of k).
-        """
-        pair, triple = types.UniTuple(types.intp, 2), types.UniTuple(types.intp, 3)
-        size = c.dtype.bitwidth // 8
-        lanes = VECTOR_BYTES // size
+        """c[i, :] = Σ_k a[i, k] b[k, :], for ``height`` rows of ``vectors`` machine vectors."""
 
         def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-            vector = ir.VectorType(context.get_value_type(c.dtype), lanes)
-            data = [context.make_array(signature.args[i])(context, builder, arguments[i]).data for i in (0, 2, 4)]
-            places = [cgutils.unpack_tuple(builder, arguments[i]) for i in (1, 3, 5)]
-
-            def address(operand: int, *steps: Any) -> Any:
-                offset, *strides = places[operand]
-                for step, stride in zip(steps, strides, strict=True):
-                    offset = builder.add(
-                        offset, builder.mul(stride.type(step) if isinstance(step, int) else step, stride)
-                    )
-                return builder.gep(data[operand], [offset])
-
-            def vector_at(pointer: Any, index: int) -> Any:
-                return builder.bitcast(builder.gep(pointer, [cgutils.intp_t(index * lanes)]), vector.as_pointer())
-
-            sums = [[cgutils.alloca_once_value(builder, vector(None)) for _ in range(vectors)] for _ in range(height)]
-            with cgutils.for_range(builder, arguments[6]) as loop:
-                right = [builder.load(vector_at(address(2, loop.index), j), align=size) for j in range(vectors)]
-                for i in range(height):
-                    first = builder.insert_element(
-                        vector(None), builder.load(address(1, i, loop.index)), cgutils.int32_t(0)
-                    )
-                    left = builder.shuffle_vector(first, first, ir.VectorType(cgutils.int32_t, lanes)(None))
-                    for j in range(vectors):
-                        product = builder.fmul(left, right[j], flags=("contract",))
-                        builder.store(builder.fadd(builder.load(sums[i][j]), product, flags=("contract",)), sums[i][j])
-            for i in range(height):
-                for j in range(vectors):
-                    builder.store(builder.load(sums[i][j]), vector_at(address(0, i), j), align=size)
+            c, c_at, a, a_at, b, b_at, depth = _operands(context, builder, signature, arguments)
+            rows = [_Sums(c, vectors) for _ in range(height)]
+            with cgutils.for_range(builder, depth) as loop:
+                right = b.load(b.element(b_at, loop.index), vectors)
+                for i, row in enumerate(rows):
+                    row.add(a.element(a_at, i, loop.index), right)
+            for i, row in enumerate(rows):
+                c.store(c.element(c_at, i), row.values)
             return context.get_dummy_value()
 
-        return types.void(c, pair, a, triple, b, pair, types.intp), generate
+        return types.void(c, _PAIR, a, _TRIPLE, b, _PAIR, types.intp), generate
 
     return multiply
 
 
+def _row_sum(vectors: int) -> Any:
+    @intrinsic
+    def sum_rows(_context: Any, c: Any, c_at: Any, a: Any, index: Any, at: Any, b: Any, b_at: Any, depth: Any) -> Any:
+        """c[0, :] = Σ_k a[k] b[index[k], :]: a sparse row times a block. ``at`` places both a and index."""
+        signed = index.dtype.signed
+
+        def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+            c, c_at, a, index, at, b, b_at, depth = _operands(context, builder, signature, arguments)
+            sums = _Sums(c, vectors)
+            with cgutils.for_range(builder, depth) as loop:
+                row = (builder.sext if signed else builder.zext)(
+                    builder.load(index.element(at, loop.index)), depth.type
+                )
+                sums.add(a.element(at, loop.index), b.load(b.element(b_at, row), vectors))
+            c.store(c.element(c_at, 0), sums.values)
+            return context.get_dummy_value()
+
+        return types.void(c, _PAIR, a, index, _PAIR, b, _PAIR, types.intp), generate
+
+    return sum_rows
+
+
+def _outer_update(vectors: int) -> Any:
+    @intrinsic
+    def update(_context: Any, c: Any, c_at: Any, a: Any, a_at: Any, b: Any, b_at: Any, depth: Any) -> Any:
+        """c[k, :] += a[k] b[0, :]."""
+
+        def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+            c, c_at, a, a_at, b, b_at, depth = _operands(context, builder, signature, arguments)
+            row = b.load(b.element(b_at, 0), vectors)
+            with cgutils.for_range(builder, depth) as loop:
+                target = c.element(c_at, loop.index)
+                c.store(target, c.add_products(c.load(target, vectors), a.element(a_at, loop.index), row))
+            return context.get_dummy_value()
+
+        return types.void(c, _PAIR, a, _PAIR, b, _PAIR, types.intp), generate
+
+    return update
+
+
+# Each array comes with (offset, a stride for each of its loop indices), in elements. Nothing is bounds-checked.
 exp2: Any = _exp2
-multiply_4x2 = _block_product(4, 2)
-multiply_8x1 = _block_product(8, 1)
+multiply_4x2, multiply_8x1 = _block_product(4, 2), _block_product(8, 1)
+multiply_1x1, multiply_1x4 = _block_product(1, 1), _block_product(1, 4)
+sum_rows_1, sum_rows_2, sum_rows_6 = _row_sum(1), _row_sum(2), _row_sum(6)
+add_outer_2, add_outer_4 = _outer_update(2), _outer_update(4)

@@ -5,6 +5,7 @@ preconditioner for the smooth part of a residual.
 """
 
 from dataclasses import dataclass
+from operator import getitem
 from typing import NamedTuple
 
 import numpy as np
@@ -95,21 +96,28 @@ def solve_pilot(
     for rung, squared_radius in enumerate(_RADII):
         radius = np.sqrt(squared_radius * kernel.epsilon)
         groups = space.map(_group, tiles, weights, radius, min(largest * 4**rung, 4 * TILE))
-        ends = np.cumsum(space.collect(_count, groups))
-        call = (groups.handles, kernel, alpha, n_modes, min(runner.memory / 5, 2e7 + 400 * count))
-        (model,) = runner.map(_solve_model, [call])
-        (summary,) = runner.gather(runner.map(_summarise, [(model,)]))
-        if summary is not None:
-            spans = Parts([slice(int(start), int(stop)) for start, stop in zip([0, *ends], ends, strict=False)])
-            u, modes = runner.map(_item, [(model, 0), (model, 1)], [0, 0])
-            coarse = Coarse(space, space.map(_item, groups, 0), spans, modes)
-            return Pilot(coarse, space.map(_or_one, coarse.spread(u)), *summary)
+        if pilot := pilot_on_groups(space, groups, kernel, alpha, n_modes, min(runner.memory / 5, 2e7 + 400 * count)):
+            return pilot
     return None
 
 
-def _group(tiles: Tiles, weights: Array, radius: float, largest: int) -> Groups:
-    points, weights = tiles.points, weights[:, 0]
-    labels = gather_groups(points, radius, largest)
+def pilot_on_groups(
+    space: Partitioned, groups: Parts, kernel: Gaussian, alpha: float | None, n_modes: int, memory: float
+) -> Pilot | None:
+    """None if the centres' kernel needs more than ``memory`` bytes."""
+    runner, ends = space.runner, np.cumsum(space.collect(_count, groups))
+    (model,) = runner.map(_solve_model, [(groups.handles, kernel, alpha, n_modes, memory)])
+    (summary,) = runner.gather(runner.map(_summarise, [(model,)]))
+    if summary is None:
+        return None
+    spans = Parts([slice(int(start), int(stop)) for start, stop in zip([0, *ends], ends, strict=False)])
+    u, modes = runner.map(getitem, [(model, 0), (model, 1)], [0, 0])
+    coarse = Coarse(space, space.map(getitem, groups, 0), spans, modes)
+    return Pilot(coarse, space.map(_or_one, coarse.spread(u)), *summary)
+
+
+def make_groups(points: Array, weights: Array, labels: Array, radius: float) -> Groups:
+    """Weighted centres of labelled points that lie within about ``radius`` of one another."""
     mass = np.bincount(labels, weights)
     labels = np.where(weights > 0, np.cumsum(mass > 0)[labels] - 1, np.count_nonzero(mass)).astype(np.int32)
     mass = mass[mass > 0]
@@ -119,6 +127,10 @@ def _group(tiles: Tiles, weights: Array, radius: float, largest: int) -> Groups:
     some = rows[::7]
     offsets = np.minimum(np.linalg.norm(points[some] - centres[labels[some]], axis=1), 2 * radius)
     return Groups(labels, centres, mass, 7 * float(weights[some] @ offsets**2))
+
+
+def _group(tiles: Tiles, weights: Array, radius: float, largest: int) -> Groups:
+    return make_groups(tiles.points, weights[:, 0], gather_groups(tiles.points, radius, largest), radius)
 
 
 def _solve_model(
@@ -149,10 +161,6 @@ def _summarise(model: _Model | None) -> tuple[Array, float] | None:
 
 def _count(groups: Groups) -> int:
     return len(groups.mass)
-
-
-def _item(fields: tuple, index: int) -> object:
-    return fields[index]
 
 
 def _vectors(modes: GraphModes) -> Array:

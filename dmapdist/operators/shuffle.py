@@ -5,6 +5,7 @@ destination into one file, and a reader collects its range of every file.
 """
 
 from dataclasses import dataclass
+from operator import getitem
 from typing import NamedTuple
 
 import numpy as np
@@ -93,7 +94,7 @@ def sort_samples(runner: Runner, scratch: Scratch, points: Points, period: Array
         ranges = [spans for spans in ranges if np.diff(spans).any()]
         space = Partitioned(runner, len(ranges))
         loaded = space.map(_load_partition, boxes, Parts(ranges), period)
-        layout = Layout(space, *(space.map(_field, loaded, index) for index in range(3)))
+        layout = Layout(space, *(space.map(getitem, loaded, index) for index in range(3)))
         progress.status = f"{sum(space.collect(len, layout.rows)):,} samples in {space.count} partition(s)"
     return layout
 
@@ -138,10 +139,6 @@ def _load_partition(boxes: Mailboxes, ranges: Array, period: Array) -> tuple:
     records = boxes.fetch(ranges)
     order, tiles = sort_into_tiles(wrap(records["point"], period))
     return tiles, records["row"][order], records["weight"][order, None]
-
-
-def _field(loaded: tuple, index: int) -> object:
-    return loaded[index]
 
 
 def _post_rows(boxes: Mailboxes, number: int, records: Array, piece_rows: int, pieces: int) -> Array:

@@ -38,6 +38,11 @@ class Profile:
         """The share of all pairs of samples that are this close."""
         return float(1 - self.counts[self.squared > distance**2].sum())
 
+    def distance_holding(self, share: float) -> float:
+        """The inverse of ``share_within``."""
+        beyond = np.cumsum(self.counts[::-1])[::-1]
+        return float(np.sqrt(self.squared[max(int(np.sum(beyond > 1 - share)) - 1, 0)]))
+
 
 def measure_profile(survey: Survey, period: Array) -> Profile:
     # Enough references that a probe sees dozens at the widths in question.

@@ -11,8 +11,8 @@ from dmapdist.operators.blocks import Blocks, build_blocks
 from dmapdist.operators.coarse import Pilot, solve_pilot
 from dmapdist.operators.partitioned import Parts
 from dmapdist.operators.shuffle import Layout, plan_splits, sort_samples
+from dmapdist.pipeline.costs import Cost
 from dmapdist.pipeline.job import Fit, Job
-from dmapdist.pipeline.plan import Plan
 from dmapdist.pipeline.sampled import (
     Columns,
     find_holders,
@@ -26,11 +26,10 @@ from dmapdist.progress import stage
 from dmapdist.solvers.accuracy import allowed_errors, float32_suffices
 from dmapdist.solvers.graph_modes import SMALL_GAP
 from dmapdist.solvers.lanczos import Modes
-from dmapdist.solvers.markov import Markov
+from dmapdist.solvers.markov import Markov, interpolate
 from dmapdist.solvers.space import combine
 
 _FAR_BATCH = 2**16
-_LARGEST_LOG_SCALING = 345.0
 
 
 @dataclass
@@ -38,14 +37,15 @@ class _Solver:
     """The state that survives a restart: after strays are set aside, or the kernel is made more exact."""
 
     job: Job
-    plan: Plan
+    epsilon: float
+    cost: Cost
     layout: Layout
     operator: Blocks | None = None
     sinkhorn_residuals: list[float] = field(default_factory=list)
     lanczos_residuals: list[float] = field(default_factory=list)
 
     def solve(self, strays: Strays) -> tuple[Markov, Modes]:
-        job, settings, layout, epsilon = self.job, self.job.settings, self.layout, self.plan.epsilon
+        job, settings, layout, epsilon = self.job, self.job.settings, self.layout, self.epsilon
         kernel = Gaussian(epsilon, job.period)
         u: Parts | None = None
         vectors = None
@@ -89,7 +89,7 @@ class _Solver:
                 start = start or pilot.coarse.start(markov.stationary, dtype)
                 precondition = pilot.coarse.correction(markov.stationary, dtype) if gaps.max() < SMALL_GAP else None
             modes = solve_modes(
-                self.job, markov.eigenproblem(dtype, precondition), dtype, start, self.plan.basis_blocks
+                self.job, markov.eigenproblem(dtype, precondition), dtype, start, self.cost.basis_blocks
             )
             self.lanczos_residuals += modes.history
             gaps, start = modes.gaps, modes.vectors
@@ -113,11 +113,11 @@ class _Solver:
             kernel = self.operator.kernel
             if kernel.floor <= floor and (single or kernel.dtype == np.float64):
                 return False
-        kernel = Gaussian(self.plan.epsilon, self.job.period, floor / 4, tol / 10 if single else min(tol / 10, 1e-9))
+        kernel = Gaussian(self.epsilon, self.job.period, floor / 4, tol / 10 if single else min(tol / 10, 1e-9))
         self.operator = None
         with stage("assemble") as progress:
             self.operator = build_blocks(
-                self.layout.space, self.layout.tiles, kernel, self.plan.spare_memory(kernel.dtype)
+                self.layout.space, self.layout.tiles, kernel, self.cost.spare_memory(kernel.dtype)
             )
             progress.status = (
                 f"{2 * self.operator.entries / self.job.survey.count:,.0f} {kernel.dtype.__name__} entries per sample, "
@@ -131,21 +131,21 @@ class _Solver:
             _suspects, layout.rows, layout.tiles, markov.weights, scaling.u, scaling.v,
             strays.least_staying, strays.most_suspects,
         )  # fmt: skip
-        return Suspects(*map(np.concatenate, zip(*parts, strict=True)))
+        return Suspects.join(parts)
 
 
-def fit_blocks(job: Job, plan: Plan) -> Fit:
+def fit_blocks(job: Job, epsilon: float, cost: Cost) -> Fit:
     sample = job.survey.sample
-    splits = plan_splits(wrap(sample.points, job.period), sample.counts, plan.partitions)
-    solver = _Solver(job, plan, sort_samples(job.runner, job.scratch, job.points, job.period, splits))
-    strays = Strays(job, plan.epsilon)
+    splits = plan_splits(wrap(sample.points, job.period), sample.counts, cost.partitions)
+    solver = _Solver(job, epsilon, cost, sort_samples(job.runner, job.scratch, job.points, job.period, splits))
+    strays = Strays(job, epsilon)
     markov, modes = solver.solve(strays)
-    job.check_eigenvalues(plan.epsilon, modes.gaps)
+    job.check_eigenvalues(epsilon, modes.gaps)
     assert solver.operator
     columns = _columns(job, solver.layout, solver.operator, markov, modes)
-    attributes = {"bytes_per_product": solver.operator.bytes_moved(1)}
+    attributes = {"method": "blocks", "bytes_per_product": solver.operator.bytes_moved(1)}
     histories = solver.sinkhorn_residuals, solver.lanczos_residuals
-    return finish_fit(job, plan.epsilon, solver.layout, markov, modes, columns, strays, histories, attributes)
+    return finish_fit(job, epsilon, solver.layout, markov, modes, columns, strays, histories, attributes)
 
 
 def _amplification(markov: Markov) -> float:
@@ -219,6 +219,5 @@ def _interpolated(
     shift, sums = np.zeros(len(sums)), sums.copy()
     if repairs:
         shift[far], sums[far] = map(np.concatenate, zip(*repairs, strict=True))
-    log_u = -(shift + np.log(sums[:, 0])) if alpha is None else -alpha * (shift + np.log(sums[:, 1]))
-    u = np.where(weights[:, 0] > 0, u[:, 0], np.exp(np.minimum(log_u, _LARGEST_LOG_SCALING)))
-    return Columns(u, sums[:, 2:] / (sums[:, :1] * eigenvalues))
+    interpolated_u, vectors = interpolate(shift, sums, eigenvalues, alpha)
+    return Columns(np.where(weights[:, 0] > 0, u[:, 0], interpolated_u), vectors)

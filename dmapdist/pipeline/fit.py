@@ -6,6 +6,7 @@ import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import distributed
@@ -14,10 +15,9 @@ import xarray as xr
 from dmapdist.errors import InputError
 from dmapdist.operators.runner import Runner, open_runner
 from dmapdist.operators.staging import stage
-from dmapdist.pipeline.blocks_fit import fit_blocks
 from dmapdist.pipeline.job import Job
+from dmapdist.pipeline.methods import choose_rider, fit_and_deliver
 from dmapdist.pipeline.output import gather_result, store_result
-from dmapdist.pipeline.plan import make_plan
 from dmapdist.pipeline.settings import Period, Settings
 from dmapdist.pipeline.survey import survey_points
 from dmapdist.resources import Resources
@@ -107,11 +107,10 @@ def diffusion_map(
     if target:
         check_output(target, overwrite)
     with open_job(labelled, settings, client, resources, target) as job:
-        fit = fit_blocks(job, make_plan(job))
         if target is None:
-            return gather_result(job, fit)
+            return fit_and_deliver(job, partial(gather_result, job))
         with publishing(target, overwrite) as draft:
-            store_result(job, fit, draft)
+            fit_and_deliver(job, partial(store_result, job, location=draft))
     return open_result(target.url, storage_options=target.options)
 
 
@@ -131,7 +130,8 @@ def open_job(
             settings = replace(settings, period=points.period)
         settings.periods(points.features)
         staged = stage(points, runner, scratch)
-        yield Job(settings, runner, scratch, points, staged, survey_points(runner, staged, settings.n_modes))
+        survey = survey_points(runner, staged, settings.n_modes, choose_rider(settings, staged, runner.memory))
+        yield Job(settings, runner, scratch, points, staged, survey)
 
 
 def _scratch_location(

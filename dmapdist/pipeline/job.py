@@ -1,7 +1,7 @@
 """What the stages of a fit share, and what a method hands back."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -16,6 +16,9 @@ from dmapdist.pipeline.survey import Survey
 from dmapdist.solvers.accuracy import SMALLEST_EIGENVALUE
 from dmapdist.storage.points import Points
 from dmapdist.storage.scratch import Scratch
+
+Rows = dict[str, Array]
+"""The per-sample variables of one piece of the input."""
 
 
 @dataclass(frozen=True)
@@ -67,10 +70,12 @@ class Fit:
     residuals: Array
     sinkhorn_residuals: list[float]
     lanczos_residuals: list[float]
-    make_rows: Callable[..., dict[str, Array]]
-    """Called on a worker with a piece, its values, its weights and that piece's ``arguments``."""
+    make_rows: Callable[..., tuple[Rows, Any]]
+    """Called on a worker with a piece, its values, its weights and its ``arguments``. Also returns evidence."""
     arguments: list[tuple[Any, ...]]
-    attributes: dict[str, Any] = field(default_factory=dict)
+    attributes: dict[str, Any]
+    audit: Callable[[list[Any]], dict[str, Any]] | None = None
+    """Turns every piece's evidence into attributes, or raises ``AuditMiss``."""
 
 
 def signs_from_probes(at_probes: Array) -> Array:

@@ -9,7 +9,7 @@ import xarray as xr
 from dmapdist.arrays import Array
 from dmapdist.errors import TransientError
 from dmapdist.kernels.rows import scan_rows
-from dmapdist.pipeline.job import Fit, Job
+from dmapdist.pipeline.job import Fit, Job, Rows
 from dmapdist.progress import stage
 from dmapdist.solvers.accuracy import allowed_errors
 from dmapdist.storage.locations import Location
@@ -19,9 +19,9 @@ from dmapdist.storage.schema import make_dataset, sample_dimension
 
 
 def gather_result(job: Job, fit: Fit) -> xr.Dataset:
-    pieces = _make_pieces(job, fit, None)
+    pieces, audit = _make_pieces(job, fit, None)
     rows = {name: np.concatenate([piece.pop(name) for piece in pieces]) for name in list(pieces[0])}
-    return make_dataset(job.labelled, _spectrum(job, fit) | rows, _attributes(job, fit)).load()
+    return make_dataset(job.labelled, _spectrum(job, fit) | rows, _attributes(job, fit) | audit).load()
 
 
 def store_result(job: Job, fit: Fit, location: Location) -> None:
@@ -30,8 +30,8 @@ def store_result(job: Job, fit: Fit, location: Location) -> None:
         "eigenvector": np.empty((0, len(fit.gaps))),
         "points": np.empty((0, job.points.features), job.points.dtype),
     }
-    _make_pieces(job, fit, create_rows(location, empty_rows, job.pieces, sample_dimension(job.labelled)))
-    write_summary(location, make_dataset(job.labelled, _spectrum(job, fit), _attributes(job, fit)))
+    _, audit = _make_pieces(job, fit, create_rows(location, empty_rows, job.pieces, sample_dimension(job.labelled)))
+    write_summary(location, make_dataset(job.labelled, _spectrum(job, fit), _attributes(job, fit) | audit))
 
 
 def _spectrum(job: Job, fit: Fit) -> dict[str, Array]:
@@ -54,7 +54,6 @@ def _attributes(job: Job, fit: Fit) -> dict[str, Any]:
     return {
         "epsilon": fit.epsilon,
         "kernel": "gaussian",
-        "method": "blocks",
         "alpha": "sinkhorn" if settings.alpha is None else float(settings.alpha),
         "period": job.period.tolist(),
         "tol": float(settings.tol),
@@ -65,13 +64,14 @@ def _attributes(job: Job, fit: Fit) -> dict[str, Any]:
     }
 
 
-def _make_pieces(job: Job, fit: Fit, writer: RowWriter | None) -> list[dict[str, Array]]:
+def _make_pieces(job: Job, fit: Fit, writer: RowWriter | None) -> tuple[list[Rows], dict[str, Any]]:
     calls = [
         (job.points, piece, fingerprint, writer, fit.make_rows, *arguments)
         for piece, fingerprint, arguments in zip(job.pieces, job.survey.fingerprints, fit.arguments, strict=True)
     ]
     with stage("write" if writer else "gather") as progress:
-        return job.runner.run(_make_piece, calls, progress)
+        rows, evidence = zip(*job.runner.run(_make_piece, calls, progress), strict=True)
+    return list(rows), fit.audit(list(evidence)) if fit.audit else {}
 
 
 def _make_piece(
@@ -81,12 +81,13 @@ def _make_piece(
     writer: RowWriter | None,
     make_rows: Callable[..., Any],
     *arguments: Any,
-) -> dict[str, Array]:
+) -> tuple[Rows, Any]:
     values, weights = points.read(piece)
     if scan_rows(values, weights, piece.start).fingerprint != fingerprint:
         raise TransientError(f"Rows {piece.start} to {piece.stop} of the input changed during the fit.")
-    rows = make_rows(piece, values, weights, *arguments) | {"points": values}
+    rows, evidence = make_rows(piece, values, weights, *arguments)
+    rows["points"] = values
     if writer is None:
-        return rows
+        return rows, evidence
     writer.write(piece, rows)
-    return {}
+    return {}, evidence

@@ -7,7 +7,7 @@ import numpy as np
 from dmapdist.arrays import Array
 from dmapdist.operators.partitioned import Partitioned, Parts
 from dmapdist.operators.shuffle import Layout, Mailboxes, fetch_rows, post_rows
-from dmapdist.pipeline.job import Fit, Job, signs_from_probes
+from dmapdist.pipeline.job import Fit, Job, Rows, signs_from_probes
 from dmapdist.pipeline.strays import Holders, Strays
 from dmapdist.pipeline.survey import normalised
 from dmapdist.progress import stage
@@ -93,7 +93,7 @@ def finish_fit(
         _records, boxes.dtype, layout.rows, markov.weights, markov.stationary, columns, factors, strays.rows
     )
     arguments = [(boxes, ranges) for ranges in post_rows(layout, boxes, records, job.pieces)]
-    attributes = {**attributes, "min_cluster_size": strays.size, "isolated_count": len(strays.rows)}
+    attributes = {**attributes, **strays.attributes()}
     return Fit(epsilon, modes.gaps, modes.residuals, *histories, _rows_in_order, arguments, attributes)
 
 
@@ -128,6 +128,6 @@ def _records(
     return records
 
 
-def _rows_in_order(piece: slice, _values: Array, _weights: Array, boxes: Mailboxes, ranges: Array) -> dict[str, Array]:
+def _rows_in_order(piece: slice, _values: Array, _weights: Array, boxes: Mailboxes, ranges: Array) -> tuple[Rows, None]:
     records = fetch_rows(boxes, ranges, piece)
-    return {name: np.ascontiguousarray(records[name]) for name in records.dtype.names or () if name != "row"}
+    return {name: np.ascontiguousarray(records[name]) for name in records.dtype.names or () if name != "row"}, None

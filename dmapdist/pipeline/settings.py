@@ -12,7 +12,7 @@ from dmapdist.arrays import Array
 from dmapdist.errors import SettingsError
 
 KERNELS = ("auto", "gaussian")
-METHODS = ("auto", "blocks")
+METHODS = ("auto", "blocks", "grid")
 MOST_MODES = 2000
 Period = float | Sequence[float | None] | None
 

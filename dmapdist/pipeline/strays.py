@@ -35,9 +35,15 @@ class Suspects(NamedTuple):
     def staying(self) -> Array:
         return self.weights * self.u * self.v
 
+    @classmethod
+    def join(cls, parts: list["Suspects"]) -> "Suspects":
+        return cls(*map(np.concatenate, zip(*parts, strict=True)))
+
+    def take(self, index: Array) -> "Suspects":
+        return Suspects(*(field[index] for field in self))
+
     def most_suspect(self, count: int) -> "Suspects":
-        order = np.lexsort((self.rows, -self.staying))[:count]
-        return Suspects(*(field[order] for field in self))
+        return self.take(np.lexsort((self.rows, -self.staying))[:count])
 
 
 class Holders(NamedTuple):
@@ -83,6 +89,9 @@ class Strays:
             return rows[mask], weights[mask]
 
         return self._remove(chosen)
+
+    def attributes(self) -> dict[str, int]:
+        return {"min_cluster_size": int(self.size), "isolated_count": len(self.rows)}
 
     def report(self) -> None:
         if len(self.rows):

@@ -1,14 +1,15 @@
 """The first pass over the input: check every row, and draw the sample that planning uses."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from operator import getitem
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from dmapdist.arrays import Array
 from dmapdist.errors import InputError
 from dmapdist.kernels.rows import LARGEST_VALUE, scan_rows
-from dmapdist.operators.runner import Runner
+from dmapdist.operators.runner import Handle, Runner
 from dmapdist.progress import stage
 from dmapdist.storage.points import Points
 
@@ -34,6 +35,13 @@ class Sample(NamedTuple):
         return Sample(*(field[index] for field in self))
 
 
+class Rider(Protocol):
+    """Work that shares the survey's pass, so that it needs none of its own. Equal riders do equal work."""
+
+    def add(self, total: Any, values: Array, weights: Array) -> Any:
+        """Add a piece to a running total, which starts as None. Returning None gives up."""
+
+
 @dataclass(frozen=True)
 class Survey:
     count: int
@@ -49,6 +57,14 @@ class Survey:
     sample: Sample
     """In a random order."""
     sampled_share: float
+    has_weightless_rows: bool
+    rider_totals: dict[Rider | None, list[Handle]]
+
+    def take_totals(self, rider: Rider) -> list[Handle] | None:
+        """What the rider gathered from each run of pieces, if it came along. Frees whatever did."""
+        totals = self.rider_totals.get(rider)
+        self.rider_totals.clear()
+        return totals
 
     def repetition(self) -> tuple[float, float]:
         """The effective number of distinct points, and how many copies the typical sample has."""
@@ -68,6 +84,7 @@ class _Piece(NamedTuple):
     high: Array
     fingerprint: int
     weighted_count: int
+    least_weight: float
     total_weight: float
     effective_count: float
     sample: Sample
@@ -79,13 +96,22 @@ def normalised(weights: Array, total: float) -> Array:
     return shares
 
 
-def survey_points(runner: Runner, points: Points, n_modes: int) -> Survey:
+def runs_of(pieces: list[slice], count: int) -> list[list[slice]]:
+    """At most ``count`` runs of consecutive pieces, as equal as can be."""
+    return [pieces[run[0] : run[-1] + 1] for run in np.array_split(np.arange(len(pieces)), min(count, len(pieces)))]
+
+
+def survey_points(runner: Runner, points: Points, n_modes: int, rider: Rider | None = None) -> Survey:
     wanted = int(np.clip(_SAMPLE_VALUES // points.features, 1024, _SAMPLE_ROWS))
     share = min(wanted / points.count, 1.0)
     with stage("survey") as progress:
+        runs = runs_of(points.pieces(runner.threads), runner.threads)
+        totals: dict[Rider | None, list[Handle]] = {}
         while True:
-            calls = [(points, piece, share) for piece in points.pieces(runner.threads)]
-            pieces = runner.run(_survey_piece, calls, progress)
+            surveyed = runner.map(_survey_run, [(points, run, share, None if totals else rider) for run in runs])
+            found, riding = (runner.map(getitem, [(run, index) for run in surveyed]) for index in (0, 1))
+            totals.setdefault(rider, riding)
+            pieces = [piece for run in runner.gather(found) for piece in run]
             sample = _distinct(Sample(*map(np.concatenate, zip(*(piece.sample for piece in pieces), strict=True))))
             if share == 1 or len(sample.rows) > wanted / 32:
                 break
@@ -117,11 +143,22 @@ def survey_points(runner: Runner, points: Points, n_modes: int) -> Survey:
         [piece.fingerprint for piece in pieces],
         sample._replace(weights=sample.weights / total).take(generator.permutation(order)),
         share,
+        min(piece.least_weight for piece in pieces) / total < 2 * _NEGLIGIBLE_SHARE,
+        totals,
     )
 
 
-def _survey_piece(points: Points, piece: slice, share: float) -> _Piece:
-    values, weights = points.read(piece)
+def _survey_run(points: Points, run: list[slice], share: float, rider: Rider | None) -> tuple[list[_Piece], Any]:
+    pieces, total = [], None
+    for piece in run:
+        values, weights = points.read(piece)
+        pieces.append(_survey_piece(values, weights, piece, share))
+        if rider and (total := rider.add(total, values, weights)) is None:
+            rider = None
+    return pieces, total
+
+
+def _survey_piece(values: Array, weights: Array, piece: slice, share: float) -> _Piece:
     scan = scan_rows(values, weights, piece.start)
     if scan.bad_row >= 0:
         column = np.flatnonzero(~(np.abs(values[scan.bad_row], dtype=np.float64) <= LARGEST_VALUE))[0]
@@ -129,8 +166,8 @@ def _survey_piece(points: Points, piece: slice, share: float) -> _Piece:
             f"Row {piece.start + scan.bad_row} has the value {values[scan.bad_row, column]} in column {column}. "
             f"Points must be finite, and at most {LARGEST_VALUE:g} in size."
         )
-    largest = weights.max()
-    if not (weights.min() >= 0 and largest <= 1e290):
+    least, largest = weights.min(), weights.max()
+    if not (least >= 0 and largest <= 1e290):
         row = np.flatnonzero(~((weights >= 0) & (weights <= 1e290)))[0]
         raise InputError(
             f"Row {piece.start + row} has the weight {weights[row]}. Weights must be finite and not negative."
@@ -143,7 +180,14 @@ def _survey_piece(points: Points, piece: slice, share: float) -> _Piece:
     total = float(weights.sum())
     effective = (total / largest) ** 2 / np.square(weights / largest).sum() if total else 1.0
     return _Piece(
-        scan.low, scan.high, scan.fingerprint, int(np.count_nonzero(weights)), total, effective, _distinct(sample)
+        scan.low,
+        scan.high,
+        scan.fingerprint,
+        int(np.count_nonzero(weights)),
+        least,
+        total,
+        effective,
+        _distinct(sample),
     )
 
 

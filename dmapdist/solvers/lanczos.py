@@ -67,13 +67,17 @@ def lowest_modes(
     max_products: int,
     seed: int,
     start: Tall | None = None,
+    noise: float = 1e-3,
     basis_blocks: int = 4,
     observe: Observer | None = None,
 ) -> Modes:
-    """The ``n_modes`` lowest eigenpairs after the null vector, or fewer if the space has no more."""
+    """The ``n_modes`` lowest eigenpairs after the null vector, or fewer if the space has no more.
+
+    ``start`` may have any number of columns. Random vectors of relative size ``noise`` are added to them.
+    """
     space, width = problem.space, block_width(n_modes)
     precision = float(space.collect(_precision, problem.null)[0])
-    block = space.map(_perturbed_start, start, problem.null, width, seed, space.numbers)
+    block = space.map(_perturbed_start, start, problem.null, width, noise, seed, space.numbers)
     basis: list[Tall] = []
     images: list[Tall] = []
     projected = previous = np.zeros((0, 0))
@@ -169,13 +173,13 @@ def _precision(null: Array) -> float:
     return float(np.finfo(null.dtype).eps)
 
 
-def _perturbed_start(start: Array | None, null: Array, width: int, seed: int, number: int) -> Array:
+def _perturbed_start(start: Array | None, null: Array, width: int, size: float, seed: int, number: int) -> Array:
     """Noise on the null vector's support, so that a mode the start lacks can still appear."""
     noise = np.random.default_rng([seed, number]).random((len(null), width), dtype=np.float32) - 0.5
     block = (noise * (null != 0)).astype(null.dtype, copy=False)
     if start is not None:
         start = start[:, :width]
         columns = start.shape[1]
-        block[:, :columns] *= 1e-3 * np.sqrt(squared_norms(start).max() / len(start))
+        block[:, :columns] *= size * np.sqrt(squared_norms(start).max() / len(start))
         block[:, :columns] += start * (null != 0)
     return block

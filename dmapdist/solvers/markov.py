@@ -9,6 +9,9 @@ from dmapdist.solvers.lanczos import Eigenproblem
 from dmapdist.solvers.sinkhorn import Scaling
 from dmapdist.solvers.space import Product, Space, Tall
 
+# Far from the data u overflows. This cap leaves its square finite.
+_LARGEST_LOG_SCALING = 345.0
+
 
 @dataclass(frozen=True)
 class Markov:
@@ -34,6 +37,13 @@ def make_markov(space: Space, kernel: Product, weights: Tall, scaling: Scaling) 
     mass = space.map(_mass, weights, scaling.u, scaling.v)
     stationary = space.map(np.divide, mass, sum(space.collect(np.sum, mass)))
     return Markov(space, kernel, weights, scaling, space.map(_s, weights, scaling.u, scaling.v), stationary)
+
+
+def interpolate(shift: Array, sums: Array, eigenvalues: Array, alpha: float | None) -> tuple[Array, Array]:
+    """u and φ anywhere, from the columns exp(shift) × sums of Ku, K1 and K(uφ)."""
+    with np.errstate(divide="ignore"):
+        log_u = -(shift + np.log(sums[:, 0])) if alpha is None else -alpha * (shift + np.log(sums[:, 1]))
+    return np.exp(np.minimum(log_u, _LARGEST_LOG_SCALING)), sums[:, 2:] / (sums[:, :1] * eigenvalues)
 
 
 def _mass(weights: Array, u: Array, v: Array) -> Array:

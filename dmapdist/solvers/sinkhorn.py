@@ -12,6 +12,10 @@ _DEPTH = 6
 _DAMPING = 2 / 3
 
 
+class NotPositiveError(ConvergenceError):
+    """Signed weights or a signed kernel gave a row sum that is not positive."""
+
+
 @dataclass(frozen=True)
 class Scaling:
     """Columns of one value per row. Both are 1 on rows of zero weight."""
@@ -68,8 +72,6 @@ def normalise(
             observe(len(residuals), residual, target, lambda log_u=log_u: space.map(np.exp, log_u))  # type: ignore[misc]
         if residual <= target:
             return finish(log_u, log_ku, residuals)
-        if not np.isfinite(residual):
-            break
         if residual > 1 or residual > 1.5 * min(residuals):
             # Far from the answer, or after a bad extrapolation, the geometric mean is the step that
             # contracts for every kernel, positive semi-definite or not.
@@ -99,8 +101,10 @@ def _weighted(log_u: Array, weights: Array) -> Array:
 
 
 def _log_where_weighted(values: Array, weights: Array) -> Array:
-    with np.errstate(divide="ignore", invalid="ignore"):
-        return np.log(np.where(weights != 0, values, 1.0))
+    values = np.where(weights != 0, values, 1.0)
+    if not values.min() > 0:
+        raise NotPositiveError("The kernel's weighted row sums are not all positive, so it cannot be normalised.")
+    return np.log(values)
 
 
 def _exp_of_negative(values: Array) -> Array:

@@ -1,0 +1,138 @@
+"""What each method would cost, estimated from the survey's sample.
+
+Times are for one core of about 100 GFLOPS in single precision. Only their ratios choose the method.
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+from dask.utils import format_bytes
+
+from dmapdist.arrays import Array
+from dmapdist.errors import ResourceError
+from dmapdist.kernels.lattice import ORDER
+from dmapdist.kernels.tiling import TILE, wrap
+from dmapdist.operators.grid import Resolution
+from dmapdist.operators.runner import Runner
+from dmapdist.pipeline.job import Job
+from dmapdist.solvers.lanczos import block_width
+
+PROCESS_BYTES = 3.5e8
+"""A process before it holds any data."""
+# Dask starts to spill at this share of a worker's limit.
+_USABLE_SHARE = 0.7
+_PARTITION_BYTES = 2**26
+
+
+class Cost(NamedTuple):
+    method: str
+    seconds: float
+    memory: float
+    """The least bytes of data on the fullest worker."""
+    scratch: float
+    partitions: int = 1
+    basis_blocks: int = 4
+    vector_entries: float = 0
+    """Per worker, at the peak of Lanczos. ``memory`` counts them as float32."""
+    optional_memory: float = 0
+    """More that the method will use, to keep entries or for float64."""
+
+    def spare_memory(self, dtype: type[np.floating]) -> float:
+        """What is left for kept entries."""
+        return self.optional_memory - self.vector_entries * (np.dtype(dtype).itemsize - 4)
+
+    def needed(self, runner: Runner) -> float:
+        """Against the job's limit, which on threads leaves out the caller's own process."""
+        return self.memory + (0 if runner.in_process else PROCESS_BYTES)
+
+    def fits(self, runner: Runner) -> bool:
+        return self.needed(runner) <= runner.memory
+
+    def require(self, runner: Runner) -> None:
+        if self.fits(runner):
+            return
+        amount = format_bytes(int(self.needed(runner))) if self.memory < 1e18 else "more than any"
+        remedy = "raise epsilon" if self.method == "grid" else "add workers"
+        raise ResourceError(
+            f"The {self.method} method needs about {amount} of memory per worker, and the limit is "
+            f"{format_bytes(runner.memory)} (scratch {format_bytes(int(self.scratch))}, about {self.seconds:,.0f} s). "
+            f"Raise memory_limit, {remedy}, or ask for fewer modes."
+        )
+
+
+def count_partitions(runner: Runner, seconds_per_product: float, block_bytes: float) -> int:
+    """One per thread where a product outlasts the scheduling, and more only to keep each one small."""
+    least = runner.threads if seconds_per_product > (0.004 if runner.in_process else 0.2) else 1
+    return least * math.ceil(block_bytes / _PARTITION_BYTES / least)
+
+
+def blocks_cost(job: Job, epsilon: float) -> Cost:
+    count, features, tol = job.survey.count, job.points.features, job.settings.tol
+    width = block_width(job.settings.n_modes)
+    reach = math.sqrt(2 * epsilon * math.log(1e3 * math.sqrt(count) / tol))
+    tile_radius = job.profile.distance_holding(TILE / count)
+    entries = count * max(count * job.profile.share_within(reach + tile_radius), TILE) / 2
+    precision = 1 if tol >= 3e-5 else 2
+    making = (0.35 + features / 45) * 1e-9 * precision
+    applying = 0.065e-9 * width * precision
+    digits = math.log10(10 / tol)
+    product = entries * (making + applying) + count * width * 2e-8
+    cost = sampled_cost(job, "blocks", product, 8 * features * 1.5)
+    kept = (
+        min(cost.optional_memory, entries * 4 * precision / job.runner.workers) if features > 8 or precision > 1 else 0
+    )
+    making *= 1 - kept * job.runner.workers / (4 * precision * entries)
+    seconds = digits * (
+        1.5 * entries * (making + 0.25e-9) + 1.7 * (entries * (making + applying) + count * width * 3e-8)
+    )
+    seconds += kept * 7e-10 + count * (2e-6 + features * 3e-8)
+    return cost._replace(seconds=0.1 + seconds / min(cost.partitions, job.runner.threads))
+
+
+def sampled_cost(job: Job, method: str, seconds_per_product: float, bytes_per_row: float) -> Cost:
+    """The memory and layout of a method whose vectors have a row per sample."""
+    runner, count, features, n_modes = job.runner, job.survey.count, job.points.features, job.settings.n_modes
+    width = block_width(n_modes)
+    partitions = count_partitions(runner, seconds_per_product, count * 8 * max(features, width))
+    rows = count / min(partitions, runner.workers)
+    budget = runner.memory if runner.in_process else _USABLE_SHARE * runner.memory - PROCESS_BYTES
+    fixed = rows * (bytes_per_row + 120)
+    for basis_blocks in (6, 5, 4, 3):
+        vector_entries = rows * width * (4 * basis_blocks + 2)
+        if fixed + 8 * vector_entries < budget / 2:
+            break
+    memory = fixed + 4 * vector_entries
+    scratch = count * (16 + job.points.dtype.itemsize * features + 40 + 8 * n_modes)
+    return Cost(method, 0, memory, scratch, partitions, basis_blocks, vector_entries, max(0.9 * (budget - memory), 0))
+
+
+def grid_cost(job: Job, resolution: Resolution) -> Cost:
+    runner, count, n_modes, axes = job.runner, job.survey.count, job.settings.n_modes, len(resolution.axes)
+    points = wrap(job.survey.sample.points, job.period)[:, resolution.axes]
+    taps = 2 * resolution.cut / resolution.site_spacing
+    nodes = ORDER**axes * _occupied_boxes(job, points, ORDER * resolution.lattice.spacing)
+    sites = 0.6 * taps**axes * _occupied_boxes(job, points, 2 * resolution.cut)
+    width, digits = block_width(n_modes), math.log10(10 / job.settings.tol)
+    solve = (
+        digits * (axes * (nodes + sites) * taps * width * 1.2e-9 + sites * width**2 * 9e-9)
+        + (nodes + sites) * axes * 1e-6
+    )
+    passes = count * (60 + 10 * n_modes + ORDER**axes * (0.5 + n_modes / 10)) * 1e-9
+    piece = job.pieces[0].stop * (40 * job.points.features + 24 * n_modes + 200)
+    memory = grid_memory(nodes, sites, n_modes) + piece * min(runner.threads / runner.workers, len(job.pieces))
+    return Cost("grid", 0.05 + solve + passes / min(runner.threads, len(job.pieces)), memory, 0)
+
+
+def grid_memory(nodes: float, sites: float, n_modes: int) -> float:
+    return nodes * (500 + 24 * n_modes) + sites * (600 + 8 * 16 * block_width(n_modes))
+
+
+def _occupied_boxes(job: Job, points: Array, side: float) -> float:
+    """Among all samples, from the boxes that the sample hit once and twice (Chao's estimate)."""
+    cells = (
+        np.clip(np.floor(points / side), -1e15, 1e15) @ np.array([1.0, math.pi * 1e3, math.e * 1e6])[: points.shape[1]]
+    )
+    hits = np.unique(cells, return_counts=True)[1]
+    once, twice, share = np.count_nonzero(hits == 1), np.count_nonzero(hits == 2), job.survey.sampled_share
+    return len(hits) + (once**2 / (2 * twice + once * share / (1 - share)) if once and share < 1 else 0)

@@ -1,0 +1,221 @@
+"""Fit by the grid method: one pass to spread the samples, small solves, and one pass to interpolate."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from dmapdist.arrays import Array
+from dmapdist.kernels.gaussian import merge_scaled_rows
+from dmapdist.kernels.lattice import Bricks, Field, touched_nodes
+from dmapdist.operators.grid import Grid, Resolution, build_grid
+from dmapdist.operators.runner import Handle
+from dmapdist.pipeline import grid_passes as passes
+from dmapdist.pipeline.audit import Audit, AuditMiss, check_agreement, choose_rows
+from dmapdist.pipeline.costs import Cost, grid_memory
+from dmapdist.pipeline.grid_passes import FarRows, Reading, Spreader
+from dmapdist.pipeline.grid_solve import Normalised, diagonalise_grid, make_fields, normalise_grid, second_opinion
+from dmapdist.pipeline.job import Fit, Job, signs_from_probes
+from dmapdist.pipeline.strays import Holders, Strays, Suspects
+from dmapdist.pipeline.survey import runs_of
+from dmapdist.progress import stage
+from dmapdist.solvers.lanczos import Modes
+from dmapdist.solvers.sinkhorn import NotPositiveError
+
+# Suspects are collected down to this fraction of the threshold, so that most restarts need no new pass.
+_SUSPECT_MARGIN = 0.25
+
+
+def fit_grid(job: Job, resolution: Resolution, cost: Cost) -> Fit:
+    """Raises ``AuditMiss`` if this resolution is too coarse, and ``ResourceError`` if it is too large."""
+    try:
+        solver = _Solver(job, resolution, cost)
+        solver.solve()
+        return solver.finish()
+    except NotPositiveError as error:
+        raise AuditMiss("the weights change too sharply for the grid", excess=100) from error
+
+
+class _Solver:
+    """Drives the tasks. The grid and everything on it stay on one worker."""
+
+    def __init__(self, job: Job, resolution: Resolution, cost: Cost) -> None:
+        self.job, self.resolution, self.kernel = job, resolution, resolution.kernel
+        self.strays = Strays(job, self.kernel.epsilon)
+        bricks = self._spread()
+        with stage("assemble") as progress:
+            nodes = self._fetch(_count_nodes, resolution, bricks)
+            cost._replace(memory=max(cost.memory, grid_memory(nodes, 0, job.settings.n_modes))).require(job.runner)
+            self.grid = self._task(build_grid, resolution, bricks)
+            progress.status = "{:,} nodes, {:,} sites".format(*self._fetch(_sizes, self.grid))
+        nothing = np.zeros(0)
+        self.suspects = Suspects(np.zeros(0, np.int64), np.zeros((0, job.points.features)), nothing, nothing, nothing)
+        """All found so far, with their weights as given."""
+        self.searched: Handle = None
+        """The normalisation under which they were last sought."""
+        self.normalised: Handle = None
+        self.modes: Handle = None
+        self.field: Handle = None
+        self.sinkhorn_residuals: list[float] = []
+        self.lanczos_residuals: list[float] = []
+
+    def solve(self) -> None:
+        job, settings, strays = self.job, self.job.settings, self.strays
+        while True:
+            with stage("sinkhorn" if settings.alpha is None else "normalise") as progress:
+                gone = np.isin(self.suspects.rows, strays.rows)
+                removed = self.suspects.points[gone], self.suspects.weights[gone]
+                self.normalised = self._task(normalise_grid, self.grid, settings, *removed, self.normalised)
+                residuals, total, partition_function = self._fetch(_describe_scaling, self.normalised)
+                self.reading = Reading(settings.alpha, total, partition_function, strays.rows, np.zeros(0))
+                self.sinkhorn_residuals += residuals
+                progress.status = f"product {len(residuals)}, residual {residuals[-1]:.1e}"
+            if strays.size > 1 and strays.remove_detached(self.kernel, self._current_suspects(1.0, None)[0]):
+                continue
+            with stage("lanczos") as progress:
+                self.modes = self._task(
+                    diagonalise_grid, self.grid, self.normalised, settings, self.modes, job.runner.memory
+                )
+                self.gaps, self.residuals, history = self._fetch(_describe_modes, self.modes)
+                self.lanczos_residuals += history
+                progress.status = f"product {len(history)}, residual {history[-1]:.1e}"
+            job.check_eigenvalues(self.kernel.epsilon, self.gaps)
+            self.field = self._task(make_fields, self.grid, self.normalised, self.modes)
+            self.reading = self.reading._replace(factors=np.ones(len(self.gaps)))
+            if strays.size == 1:
+                return
+            suspects, vectors = self._current_suspects(max(1 - self.gaps.max(), 0.1), self.field)
+            shares = (suspects.weights * suspects.u / suspects.v / self.reading.partition_function)[
+                :, None
+            ] * vectors**2
+            columns = (np.broadcast_to(field[:, None], shares.shape) for field in (suspects.rows, suspects.weights))
+            if not strays.remove_holders(Holders(shares, *columns)):
+                return
+            strays.remove_detached(self.kernel, suspects, escape_below=self.gaps.max())
+
+    def finish(self) -> Fit:
+        job, survey, tol = self.job, self.job.survey, self.job.settings.tol
+        with stage("cross-check"):
+            disagreement = self._fetch(second_opinion, self.grid, self.normalised, self.modes, job.settings)
+        check_agreement(disagreement, tol)
+        self.strays.report()
+        probes = survey.probes()
+        at_probes = self._values(self.field, probes.points)[2] * ~np.isin(probes.rows, self.strays.rows)[:, None]
+        self.reading = self.reading._replace(factors=signs_from_probes(at_probes))
+
+        sample = survey.sample.take(slice(4096))
+        audited = sample.points[self.reading.weights(sample.rows, sample.weights * survey.total_weight) > 0]
+        _, v, vectors = self._values(self.field, audited)
+        chosen = choose_rows(1 / v, survey.count)
+        audit = Audit(1 / v[chosen], vectors[chosen], self.gaps, tol, disagreement)
+        far, rough = self._far_rows(), self.kernel._replace(floor=max(tol / 1e5, 1e-18))
+        arguments = [(self.field, self.reading, far.within(piece), rough, audited[chosen]) for piece in job.pieces]
+        attributes = {"method": "grid", "grid_spacing": self.resolution.lattice.spacing, **self.strays.attributes()}
+        histories = self.sinkhorn_residuals, self.lanczos_residuals
+        return Fit(
+            self.kernel.epsilon, self.gaps, self.residuals, *histories, passes.make_rows, arguments, attributes, audit
+        )
+
+    def _spread(self) -> Handle:
+        job = self.job
+        spreader = Spreader(self.resolution.lattice, job.runner.memory)
+        parts = job.survey.take_totals(spreader)
+        with stage("spread"):
+            if parts is None:
+                calls = [(job.points, run) for run in runs_of(job.pieces, job.runner.threads)]
+                parts = job.runner.map(spreader.add_pieces, calls)
+            return spreader.reduce(job.runner, parts)
+
+    def _current_suspects(self, least_eigenvalue: float, field: Handle) -> tuple[Suspects, Array]:
+        """Samples that might hold a stray mode, and φ there. No sample's share of a mode exceeds P_ii / μ."""
+        job, least = self.job, self.strays.least_staying * least_eigenvalue
+        bricks = self._fetch(_suspect_bricks, self.grid, self.normalised, self.searched, least)
+        if field is None and (bricks.any() or len(self.suspects.rows)):
+            field = self._task(make_fields, self.grid, self.normalised, None)
+        if bricks.any():
+            least *= _SUSPECT_MARGIN
+            bricks = self._fetch(_suspect_bricks, self.grid, self.normalised, None, least)
+            with stage("strays") as progress:
+                shared = field, bricks, self.reading, least, self.strays.most_suspects
+                found = job.runner.run(
+                    passes.find_suspects, [(job.points, piece, *shared) for piece in job.pieces], progress
+                )
+            fresh = Suspects.join(found).most_suspect(self.strays.most_suspects)
+            self.suspects = Suspects.join([self.suspects, fresh.take(~np.isin(fresh.rows, self.suspects.rows))])
+            self.searched = self._task(_searched, self.normalised, least)
+        suspects = self.suspects.take(~np.isin(self.suspects.rows, self.strays.rows))
+        if not len(suspects.rows):
+            return suspects, np.zeros((0, len(self.reading.factors)))
+        u, v, vectors = self._values(field, suspects.points)
+        return suspects._replace(weights=self.reading.weights(suspects.rows, suspects.weights), u=u, v=v), vectors
+
+    def _far_rows(self) -> FarRows:
+        """Samples without weight may lie beyond the grid's reach. Exact sums for them take another pass."""
+        job, eigenvalues = self.job, 1 - self.gaps
+        gone = self.suspects.take(np.isin(self.suspects.rows, self.strays.rows))
+        rows, points = gone.rows, gone.points
+        if job.survey.has_weightless_rows:
+            found = job.runner.run(
+                passes.find_far, [(job.points, piece, self.field, self.reading) for piece in job.pieces]
+            )
+            rows, points = map(np.concatenate, zip(*found, strict=True))
+        elif len(rows):
+            far = passes.is_far(self._fetch(Field.at, self.field, points)[1])
+            rows, points = rows[far], points[far]
+        if not len(rows):
+            return FarRows(rows, np.zeros(0), np.zeros((0, len(eigenvalues))))
+        with stage("far samples") as progress:
+            shared = self.field, self.reading, self.kernel, self._task(np.asarray, points)
+            parts = job.runner.run(passes.sum_far, [(job.points, piece, *shared) for piece in job.pieces], progress)
+        return FarRows.from_sums(rows, *merge_scaled_rows(parts), eigenvalues, job.settings.alpha)
+
+    def _values(self, field: Handle, points: Array) -> tuple[Array, Array, Array]:
+        """u, v and φ at some of the samples."""
+        sums = self._fetch(Field.at, field, points)[1]
+        u, v = self.reading.scalings(sums)
+        return u, v, self.reading.vectors(sums, v)
+
+    def _task(self, function: Callable[..., Any], *arguments: Any) -> Handle:
+        return self.job.runner.map(function, [arguments])[0]
+
+    def _fetch(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        return self.job.runner.gather([self._task(function, *arguments)])[0]
+
+
+def _count_nodes(resolution: Resolution, bricks: Bricks | None) -> float:
+    """A lower bound: bricks share the nodes on their faces."""
+    if bricks is None:
+        return np.inf
+    inner = (slice(None), *(slice(2**bits) for bits in resolution.lattice.bits))
+    return int(np.count_nonzero(touched_nodes(resolution.lattice, bricks.occupied)[inner]))
+
+
+def _sizes(grid: Grid) -> tuple[int, int]:
+    return len(grid.weights), len(grid.factor.transfer.coordinates)
+
+
+def _describe_scaling(normalised: Normalised) -> tuple[list[float], float, float]:
+    return normalised.scaling.residuals, normalised.total, normalised.partition_function
+
+
+def _describe_modes(modes: Modes) -> tuple[Array, Array, list[float]]:
+    return modes.gaps, modes.residuals, modes.history
+
+
+def _staying_per_weight(normalised: Normalised) -> Array:
+    scaling = normalised.scaling
+    return np.where(normalised.weights != 0, scaling.u * scaling.v / normalised.total, 0)[:, 0]
+
+
+def _searched(normalised: Normalised, least: float) -> Array:
+    """Per node, the reciprocal of the weight below which a search for suspects left samples out."""
+    return _staying_per_weight(normalised) / least
+
+
+def _suspect_bricks(grid: Grid, normalised: Normalised, searched: Array | None, least: float) -> Array:
+    """The bricks where a sample not yet collected could have P_ii ≥ least."""
+    staying = _staying_per_weight(normalised)
+    if searched is not None:
+        staying[staying < least * searched] = 0
+    staying[0] = 0  # slot 0 also stands for nodes that do not exist
+    return grid.heaviest * staying[grid.slots].max(axis=1) >= least

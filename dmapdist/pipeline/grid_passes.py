@@ -1,0 +1,168 @@
+"""The grid method's passes over the input, a task per piece or run of pieces."""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from dmapdist.arrays import Array
+from dmapdist.kernels.gaussian import Gaussian, scaled_rows
+from dmapdist.kernels.lattice import Bricks, Field, Lattice, merge, spread
+from dmapdist.kernels.tiling import make_tiles, sort_into_tiles, wrap
+from dmapdist.operators.runner import Handle, Runner
+from dmapdist.pipeline.grid_solve import FIRST_MODE, K1, KU, PROXIMITY
+from dmapdist.pipeline.job import Rows
+from dmapdist.pipeline.strays import Suspects
+from dmapdist.pipeline.survey import normalised
+from dmapdist.solvers.markov import interpolate
+from dmapdist.storage.points import Points
+
+# A sample further than about 2.5 √ε from all weight sees only the kernel's steep tail, which the grid blurs.
+_LEAST_PROXIMITY = 0.04
+_PARTS_PER_MERGE = 4
+
+
+@dataclass(frozen=True)
+class Spreader:
+    """Accumulates pieces of the input on a lattice. Its total is None once the bricks outgrow the memory."""
+
+    lattice: Lattice
+    memory: float
+    """A worker's whole budget."""
+
+    @property
+    def most_bricks(self) -> float:
+        return self.memory / 8 / (9 * math.prod(self.lattice.brick_shape))
+
+    def add(self, total: Bricks | None, values: Array, weights: Array) -> Bricks | None:
+        return spread(self.lattice, values, weights, total, self.most_bricks)
+
+    def add_pieces(self, points: Points, pieces: list[slice]) -> Bricks | None:
+        total = None
+        for piece in pieces:
+            if (total := self.add(total, *points.read(piece))) is None:
+                break
+        return total
+
+    def reduce(self, runner: Runner, parts: list[Handle]) -> Handle:
+        while True:
+            starts = range(0, len(parts), _PARTS_PER_MERGE)
+            parts = runner.map(_merge, [(parts[start : start + _PARTS_PER_MERGE],) for start in starts], starts)
+            if len(parts) == 1:
+                return parts[0]
+
+
+class Reading(NamedTuple):
+    """How to read the samples' variables off a field."""
+
+    alpha: float | None
+    total_weight: float
+    partition_function: float
+    strays: Array
+    factors: Array
+    """Per mode; empty for a field without modes."""
+
+    def weights(self, rows: Array, given: Array) -> Array:
+        weights = normalised(given, self.total_weight)
+        if len(self.strays):
+            weights[np.isin(rows, self.strays)] = 0
+        return weights
+
+    def scalings(self, sums: Array) -> tuple[Array, Array]:
+        """u and v. They mean nothing at far samples."""
+        v = 1 / np.maximum(sums[:, KU], 1e-100)
+        return v if self.alpha is None else np.maximum(sums[:, K1], 1e-60) ** -self.alpha, v
+
+    def vectors(self, sums: Array, v: Array) -> Array:
+        vectors = sums[:, FIRST_MODE : FIRST_MODE + len(self.factors)] * v[:, None]
+        vectors *= self.factors
+        return vectors
+
+
+class FarRows(NamedTuple):
+    """Exact values for samples without weight that the grid does not reach."""
+
+    rows: Array
+    scaling: Array
+    eigenvector: Array
+
+    @classmethod
+    def from_sums(cls, rows: Array, shift: Array, sums: Array, eigenvalues: Array, alpha: float | None) -> "FarRows":
+        return cls(rows, *interpolate(shift, sums, eigenvalues, alpha))
+
+    def within(self, piece: slice) -> "FarRows":
+        return FarRows(*(field[(self.rows >= piece.start) & (self.rows < piece.stop)] for field in self))
+
+
+def find_suspects(
+    points: Points, piece: slice, field: Field, bricks: Array, reading: Reading, least: float, most: int
+) -> Suspects:
+    """With their weights as given."""
+    values, given = points.read(piece)
+    index, sums = field.at(values, bricks)
+    rows = piece.start + index
+    u, v = reading.scalings(sums)
+    chosen = reading.weights(rows, given[index]) * u * v >= least
+    index = index[chosen]
+    return Suspects(rows[chosen], values[index].astype(float), given[index], u[chosen], v[chosen]).most_suspect(most)
+
+
+def find_far(points: Points, piece: slice, field: Field, reading: Reading) -> tuple[Array, Array]:
+    values, given = points.read(piece)
+    index = np.flatnonzero(reading.weights(np.arange(piece.start, piece.stop), given) == 0)
+    index = index[is_far(field.at(values[index])[1])]
+    return piece.start + index, values[index].astype(float)
+
+
+def is_far(sums: Array) -> Array:
+    return sums[:, PROXIMITY] < _LEAST_PROXIMITY
+
+
+def sum_far(
+    points: Points, piece: slice, field: Field, reading: Reading, kernel: Gaussian, queries: Array
+) -> tuple[Array, Array]:
+    """This piece's part of the exact sums of [Ku, K1, K(uφ)] at the queries."""
+    values, given = points.read(piece)
+    rows = _read_off(piece, values, given, field, reading)
+    mass, columns = rows["weight"] * rows["scaling"], np.column_stack([1 / rows["scaling"], rows["eigenvector"]])
+    wrapped = wrap(values, kernel.period)
+    # Sorting costs about as much as a hundred unsorted queries.
+    order, tiles = sort_into_tiles(wrapped) if len(queries) > 100 else (slice(None), make_tiles(wrapped))
+    return scaled_rows(kernel, queries, tiles, mass[order], columns[order])
+
+
+def make_rows(
+    piece: slice,
+    values: Array,
+    given: Array,
+    field: Field,
+    reading: Reading,
+    far: FarRows,
+    kernel: Gaussian,
+    audited: Array,
+) -> tuple[Rows, tuple[Array, Array]]:
+    """The piece's variables, and its part of the exact kernel rows at the audited points."""
+    rows = _read_off(piece, values, given, field, reading)
+    rows["scaling"][far.rows - piece.start], rows["eigenvector"][far.rows - piece.start] = far.scaling, far.eigenvector
+    tiles = make_tiles(wrap(values, kernel.period))
+    return rows, scaled_rows(kernel, audited, tiles, rows["weight"] * rows["scaling"], rows["eigenvector"])
+
+
+def _read_off(piece: slice, values: Array, given: Array, field: Field, reading: Reading) -> Rows:
+    index, sums = field.at(values)
+    index += piece.start
+    weights = reading.weights(index, given)
+    u, v = reading.scalings(sums)
+    return {
+        "weight": weights,
+        "scaling": u,
+        "stationary": weights if reading.alpha is None else weights * u / (v * reading.partition_function),
+        "isolated": np.isin(index, reading.strays) if len(reading.strays) else np.zeros(len(index), bool),
+        "eigenvector": reading.vectors(sums, v),
+    }
+
+
+def _merge(parts: list[Bricks | None]) -> Bricks | None:
+    whole = [part for part in parts if part is not None]
+    return merge(whole) if len(whole) == len(parts) else None

@@ -1,0 +1,137 @@
+"""The grid method's solves. Each is one task on one worker, since the grid is small whatever the data."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from dmapdist.arrays import Array
+from dmapdist.kernels.lattice import ORDER, Field, label_rows
+from dmapdist.operators.coarse import make_groups, pilot_on_groups
+from dmapdist.operators.grid import Factor, Grid, Resolution, coarsen
+from dmapdist.operators.partitioned import Partitioned, Parts
+from dmapdist.operators.runner import Threads
+from dmapdist.pipeline.settings import Settings
+from dmapdist.resources import Resources
+from dmapdist.solvers.accuracy import SMALLEST_EIGENVALUE, allowed_errors, lanczos_targets, sinkhorn_target
+from dmapdist.solvers.graph_modes import SMALL_GAP
+from dmapdist.solvers.lanczos import Eigenproblem, Modes, block_width, lowest_modes
+from dmapdist.solvers.sinkhorn import Scaling, normalise
+from dmapdist.solvers.space import InMemory, Product
+
+# The second opinion's nodes are this much further apart, which makes its error about ten times larger.
+_CHECK_RATIO = 1.5
+_SITES_PER_GROUP = 3
+
+KU, K1, PROXIMITY, FIRST_MODE = 0, 1, 2, 3
+"""Columns of a field: Ku, K1, closeness to weighted samples, then Ku × φ for each mode."""
+
+
+class Normalised(NamedTuple):
+    weights: Array
+    """On the nodes; they sum to 1."""
+    total: float
+    """What the samples' own weights were divided by."""
+    scaling: Scaling
+
+    @property
+    def mass(self) -> Array:
+        return self.weights * self.scaling.u
+
+    @property
+    def partition_function(self) -> float:
+        """Σ w u / v, by which π is normalised."""
+        return float((self.mass / self.scaling.v).sum())
+
+
+def normalise_grid(
+    grid: Grid, settings: Settings, points: Array, weights: Array, earlier: Normalised | None
+) -> Normalised:
+    """Without the given samples, which are strays."""
+    remaining = grid.weights
+    if len(points):
+        removed = grid.node_weights(points, weights)
+        remaining = remaining - removed
+        # Rounding left on a stray's nodes would form a cluster of its own.
+        remaining[np.abs(remaining) <= 1e-12 * np.abs(removed)] = 0
+    return _normalise(grid.factor, remaining, settings, earlier.scaling.u if earlier else None)
+
+
+def diagonalise_grid(
+    grid: Grid, normalised: Normalised, settings: Settings, earlier: Modes | None, memory: float
+) -> Modes:
+    problem = _eigenproblem(grid.factor, normalised)
+    start, precondition = _pilot(grid.resolution, grid.factor, problem.null, settings.n_modes, memory)
+    problem = Eigenproblem(problem.space, problem.apply, problem.null, precondition)
+    return _solve(problem, settings, earlier.vectors if earlier else start)
+
+
+def second_opinion(grid: Grid, normalised: Normalised, modes: Modes, settings: Settings) -> float:
+    """How far the eigenvalues move on coarser nodes, as a multiple of what ``tol`` allows."""
+    factor, weights = coarsen(grid, normalised.weights, _CHECK_RATIO)
+    sites = label_rows(factor.transfer.coordinates, known=grid.factor.transfer.coordinates)[0]
+    start = modes.vectors.take(sites, axis=0, mode="clip") * (sites < len(modes.vectors))[:, None]
+    problem = _eigenproblem(factor, _normalise(factor, weights, settings, None))
+    gaps = _solve(problem, settings, start, noise=0).gaps
+    return float((np.abs(gaps - modes.gaps) / allowed_errors(modes.gaps, settings.tol)).max())
+
+
+def make_fields(grid: Grid, normalised: Normalised, modes: Modes | None) -> Field:
+    """Sums of Gaussians interpolate better than their ratios do, so the ratios are taken at the samples."""
+    weights, resolution = normalised.weights, grid.resolution
+    nearby = (weights != 0) / ORDER ** len(resolution.axes)
+    columns = [grid.factor.kernel(column) for column in (normalised.mass, weights, nearby)]
+    if modes is not None:
+        eigenvalues = np.maximum(1 - modes.gaps, SMALLEST_EIGENVALUE)
+        smoothed = modes.vectors[:, : len(eigenvalues)] - modes.images[:, : len(eigenvalues)]
+        smoothed *= np.sqrt(normalised.partition_function / eigenvalues) / np.linalg.norm(smoothed, axis=0).clip(1e-300)
+        columns.append(grid.factor.to_nodes(smoothed))
+    return grid.field(np.hstack(columns))
+
+
+def _normalise(factor: Factor, weights: Array, settings: Settings, start: Array | None) -> Normalised:
+    total = float(weights.sum())
+    weights = weights / total
+    scaling = normalise(
+        InMemory(), factor.kernel, weights, settings.alpha,
+        target=sinkhorn_target(settings.tol), max_products=settings.max_products, start=start,
+    )  # fmt: skip
+    return Normalised(weights, total, scaling)
+
+
+def _eigenproblem(factor: Factor, normalised: Normalised) -> Eigenproblem:
+    """S = D A Aᵀ D has the non-zero spectrum of Aᵀ D² A, which is real although D² has both signs."""
+    squares = normalised.mass * normalised.scaling.v
+    null = factor.to_sites(normalised.mass)
+    return Eigenproblem(
+        InMemory(), lambda block: block - factor.weighted_gram(squares, block), null / np.linalg.norm(null)
+    )
+
+
+def _solve(problem: Eigenproblem, settings: Settings, start: Array | None, noise: float = 1e-3) -> Modes:
+    return lowest_modes(
+        problem, settings.n_modes, lambda gaps: lanczos_targets(gaps, settings.tol, np.float64),
+        max_products=settings.max_products, seed=settings.seed, start=start, noise=noise, basis_blocks=4,
+    )  # fmt: skip
+
+
+def _pilot(
+    resolution: Resolution, factor: Factor, null: Array, n_modes: int, memory: float
+) -> tuple[Array | None, Product | None]:
+    """A start and a preconditioner from the sites, taken as samples whose weights are the stationary law."""
+    sites, stationary = factor.transfer.coordinates, null**2
+    labels = label_rows(sites // _SITES_PER_GROUP)[0]
+    if labels.max() < 4 * block_width(n_modes):
+        return None, None
+    positions = sites[:, 3 - len(resolution.axes) :] * resolution.site_steps()
+    weights = np.where(stationary[:, 0] > 1e-30, stationary[:, 0], 0)
+    groups = make_groups(positions, weights, labels, 2 * resolution.width)
+    space = Partitioned(Threads(Resources(max_workers=1)), 1)
+    kernel = resolution.kernel._replace(period=np.array(resolution.lattice.period))
+    pilot = pilot_on_groups(space, Parts([groups]), kernel, None, n_modes, memory / 5)
+    if pilot is None:
+        return None, None
+    (start,) = pilot.coarse.start(Parts([stationary]), np.float64).handles
+    if pilot.gaps.max() > SMALL_GAP:
+        return start, None
+    correct = pilot.coarse.correction(Parts([stationary]), np.float64)
+    return start, lambda residual: correct(Parts([residual])).handles[0]
