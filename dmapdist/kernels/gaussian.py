@@ -148,18 +148,22 @@ def sparse_matrix(kernel: Gaussian, points: Array, memory: float) -> scipy.spars
     return (upper + upper.T).tocsr()
 
 
-def scaled_rows(kernel: Gaussian, queries: Array, tiles: Tiles, mass: Array, values: Array) -> tuple[Array, Array]:
+def scaled_rows(
+    kernel: Gaussian, queries: Array, tiles: Tiles, mass: Array, values: Array, slopes: bool = False
+) -> tuple[Array, Array]:
     """Exact sums Σ_j mass_j g(query − x_j) [1, values_j], however far a query is from the points.
 
     Returns ``(shift, sums)``: the true sums are ``exp(shift) * sums``. Terms below the kernel's floor
-    times the largest are dropped.
+    times the largest are dropped. With ``slopes``, the sums' derivatives along each axis follow them.
     """
-    shift, sums = np.full(len(queries), -np.inf), np.zeros((len(queries), values.shape[1] + 1))
+    width = (values.shape[1] + 1) * (1 + slopes * queries.shape[1])
+    shift, sums = np.full(len(queries), -np.inf), np.zeros((len(queries), width))
     with np.errstate(divide="ignore"):
         heaviest = np.log(np.maximum.reduceat(mass, np.arange(0, len(mass), TILE)))
     _sum_rows(
         wrap(queries, kernel.period), *tiles, mass, heaviest, np.ascontiguousarray(values, np.float64),
         kernel.epsilon, kernel.period, kernel.images, math.log(kernel.floor), shift, sums,
+        np.empty(slopes * queries.shape[1]),
     )  # fmt: skip
     return shift, sums
 
@@ -441,7 +445,7 @@ def _sweep(
 @jit
 def _sum_rows(
     queries: Array, points: Array, centres: Array, radii: Array, mass: Array, heaviest: Array, values: Array,
-    epsilon: float, period: Array, images: Array, log_floor: float, shift: Array, sums: Array,
+    epsilon: float, period: Array, images: Array, log_floor: float, shift: Array, sums: Array, log_slopes: Array,
 ) -> None:  # fmt: skip
     periodic, summed, factor = _any_positive(period), _any_positive(images), -0.5 / epsilon
     for query in range(len(queries)):
@@ -466,12 +470,19 @@ def _sum_rows(
                         sums[query, k] *= math.exp(shift[query] - largest)
                     shift[query] = largest
                 term = mass[j] * math.exp(min(exponent - shift[query], 700.0))
-                for axis in range(len(period) if summed else 0):
-                    nearest, series = abs(_nearest_image(queries[query, axis] - points[j, axis], period[axis])), 1.0
+                for axis in range(len(period) if summed else len(log_slopes)):
+                    apart = _nearest_image(queries[query, axis] - points[j, axis], period[axis])
+                    series, moment = 1.0, apart
                     for image in range(images[axis]):
-                        offset = period[axis] * (image // 2 + 1) * (1 if image % 2 else -1)
-                        series += math.exp(-offset * (offset + 2 * nearest) / (2 * epsilon))
+                        offset = math.copysign(period[axis], apart) * (image // 2 + 1) * (1 if image % 2 else -1)
+                        share = math.exp(-offset * (offset + 2 * apart) / (2 * epsilon))
+                        series += share
+                        moment += share * (apart + offset)
                     term *= series
-                sums[query, 0] += term
-                for k in range(values.shape[1]):
-                    sums[query, k + 1] += term * values[j, k]
+                    if len(log_slopes):
+                        log_slopes[axis] = 2 * factor * moment / series
+                for group in range(len(log_slopes) + 1):
+                    base, scaled = group * (values.shape[1] + 1), term * log_slopes[group - 1] if group else term
+                    sums[query, base] += scaled
+                    for k in range(values.shape[1]):
+                        sums[query, base + k + 1] += scaled * values[j, k]

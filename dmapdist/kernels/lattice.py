@@ -71,16 +71,36 @@ class Field(NamedTuple):
         if chosen_bricks is not None:
             rows = np.flatnonzero(chosen_bricks[bricks])
             bricks, local, fractions = bricks[rows], local[rows], fractions[rows]
-        result = np.empty((len(rows), self.values.shape[1]))
-        # Visiting a brick at a time keeps its nodes in cache.
-        cached = self.values.nbytes < 2**19
-        order = (
-            np.arange(len(rows))
-            if cached
-            else np.argsort(bricks.astype(np.min_scalar_type(len(self.keys))), kind="stable")
+        return rows, self._interpolated(bricks, local, fractions)
+
+    def where_known(self, points: Array, occupied: Array) -> tuple[Array, Array]:
+        """The rows of any ``points`` that lie in occupied cells, and the values there."""
+        keys, local, fractions = _locate(self.lattice, points)
+        bricks = label_rows(keys, known=self.keys)[0]
+        known = (bricks < len(self.keys)) & occupied[np.minimum(bricks, len(self.keys) - 1), local]
+        rows = np.flatnonzero(known)
+        if len(rows) < len(points):
+            bricks, local, fractions = bricks[rows], local[rows], fractions[rows]
+        return rows, self._interpolated(bricks, local, fractions)
+
+    def deposit(self, points: Array, amounts: Array) -> None:
+        """The transpose of ``at``: add each point's row of ``amounts`` to the nodes around it."""
+        keys, local, fractions = _locate(self.lattice, points)
+        bricks, amounts = label_rows(keys, known=self.keys)[0], np.ascontiguousarray(amounts)
+        _deposit(
+            self._order(bricks), bricks, local, fractions, *self.lattice.brick_shape, self.slots, amounts, self.values
         )
+
+    def _interpolated(self, bricks: Array, local: Array, fractions: Array) -> Array:
+        order, result = self._order(bricks), np.empty((len(bricks), self.values.shape[1]))
         _interpolate(order, bricks, local, fractions, *self.lattice.brick_shape, self.slots, self.values, result)
-        return rows, result
+        return result
+
+    def _order(self, bricks: Array) -> Array:
+        """Visiting a brick at a time keeps its nodes in cache."""
+        if self.values.nbytes < 2**19:
+            return np.arange(len(bricks))
+        return np.argsort(bricks.astype(np.min_scalar_type(len(self.keys))), kind="stable")
 
 
 def make_field(lattice: Lattice, keys: Array, slots: Array, values: Array) -> Field:
@@ -108,6 +128,30 @@ def merge(parts: list[Bricks]) -> Bricks:
         total.occupied[where] |= part.occupied
         total.heaviest[where] = np.maximum(total.heaviest[where], part.heaviest)
     return total
+
+
+def widen(lattice: Lattice, bricks: Bricks, margin: int) -> Bricks:
+    """The same measure, with every cell within ``margin`` cells of an occupied one occupied too."""
+    inner = (slice(None), *(slice(2**bits) for bits in lattice.bits))
+    keys, cells = bricks.keys, bricks.occupied.reshape(-1, *lattice.brick_shape)[inner]
+    for axis in range(3 - len(lattice.axes), 3):
+        along = np.moveaxis(cells, axis + 1, 1)
+        side, step = along.shape[1], np.eye(3, dtype=np.int64)[axis]
+        grown = np.zeros((len(keys), 3 * side, *along.shape[2:]), bool)
+        for start in range(side - min(margin, side), side + min(margin, side) + 1):
+            grown[:, start : start + side] |= along
+        thirds = np.split(grown, 3, axis=1)
+        used = [third.any(axis=(1, 2, 3)) for third in thirds]
+        targets = [keys[rows] + shift * step for shift, rows in enumerate(used, -1)]
+        keys = label_rows(np.concatenate(targets), known=keys)[1]
+        along = np.zeros((len(keys), *along.shape[1:]), bool)
+        for third, rows, target in zip(thirds, used, targets, strict=True):
+            along[label_rows(target, known=keys)[0]] |= third[rows]
+        cells = np.moveaxis(along, 1, axis + 1)
+    wider = _grown(bricks, keys, bricks.occupied.shape[1])
+    wider = wider._replace(occupied=np.zeros_like(wider.occupied))
+    wider.occupied.reshape(-1, *lattice.brick_shape)[inner] = cells
+    return wider
 
 
 def touched_nodes(lattice: Lattice, occupied: Array) -> Array:
@@ -292,3 +336,28 @@ def _interpolate(
             for j in range(0, columns, 4):
                 place = (order[i] * columns + j, 0)
                 multiply_1x1(result, place, stencils, (8 * (at + 2), 0, 1), last_axis, (j, columns), ORDER)
+
+
+@jit
+def _deposit(
+    order: Array, bricks: Array, local: Array, fractions: Array, depth: int, height: int, width: int,
+    slots: Array, amounts: Array, values: Array,
+) -> None:  # fmt: skip
+    columns, stencils, flat = values.shape[1], _unit_stencils(), values.reshape(values.size)
+    last_axis = np.empty(ORDER * columns)
+    for start in range(0, len(order), _BATCH):
+        stop = min(start + _BATCH, len(order))
+        _stencils(fractions, order, start, stop, stencils)
+        for i in range(start, stop):
+            row, at = order[i], 3 * (i - start)
+            for tap in range(ORDER):
+                for j in range(columns):
+                    last_axis[tap * columns + j] = stencils[at + 2, tap] * amounts[row, j]
+            for plane in range(min(depth, ORDER)):
+                for line in range(min(height, ORDER)):
+                    first = np.uint64(
+                        np.int64(slots[bricks[row], local[row] + (plane * height + line) * width]) * columns
+                    )
+                    factor = stencils[at, plane] * stencils[at + 1, line]
+                    for j in range(ORDER * columns):
+                        flat[first + np.uint64(j)] += factor * last_axis[j]

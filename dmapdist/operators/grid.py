@@ -74,12 +74,20 @@ class Factor(NamedTuple):
     """A, from sites to nodes."""
 
     transfer: Transfer
+    slopes: list[Array]
+    """For each step of the transfer, its taps' derivatives by the node's position."""
 
     def to_sites(self, on_nodes: Array) -> Array:
         return by_panels(self.transfer.forward, on_nodes)
 
     def to_nodes(self, on_sites: Array) -> Array:
         return by_panels(self.transfer.backward, on_sites)
+
+    def slope_at_nodes(self, on_sites: Array, axis: int) -> Array:
+        """The derivative of ``to_nodes`` along one of the lattice's axes."""
+        steps, step = list(self.transfer.steps), len(self.slopes) - 1 - axis
+        steps[step] = steps[step]._replace(taps=self.slopes[step])
+        return by_panels(self.transfer._replace(steps=steps).backward, on_sites)
 
     def kernel(self, on_nodes: Array) -> Array:
         """G times a block."""
@@ -167,13 +175,16 @@ def _build_factor(resolution: Resolution, coordinates: Array, spacing: float, cu
     kernel, steps, first_axis = resolution.kernel, resolution.site_steps(), 3 - len(resolution.axes)
     # A constant periodic feature still multiplies the kernel by the sum over its images.
     constant = kernel._replace(period=np.delete(kernel.period, resolution.axes)).diagonal
+    slopes = []
 
     def stencil(step: float, nodes: Array) -> tuple[Array, Array]:
         length = math.ceil(2 * cut / step)
         starts = np.ceil(nodes * spacing / step - length / 2)
         offsets = (starts[:, None] + np.arange(length)) * step - nodes[:, None] * spacing
         scale = math.sqrt(step / math.sqrt(math.pi * kernel.epsilon / 2) * constant ** (1 / len(steps)))
-        return starts.astype(np.int64), scale * np.exp(-(offsets**2) / kernel.epsilon)
+        taps = scale * np.exp(-(offsets**2) / kernel.epsilon)
+        slopes.append(2 * offsets / kernel.epsilon * taps)
+        return starts.astype(np.int64), taps
 
     transfer = build_transfer(
         coordinates, {axis: partial(stencil, step) for axis, step in enumerate(steps, first_axis)}
@@ -186,4 +197,4 @@ def _build_factor(resolution: Resolution, coordinates: Array, spacing: float, cu
             sites[:, axis] %= round(period / step)
     labels = np.full(len(needed), -1)
     labels[needed], sites = label_rows(sites)
-    return Factor(transfer.onto(labels, sites))
+    return Factor(transfer.onto(labels, sites), slopes)

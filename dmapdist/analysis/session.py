@@ -1,0 +1,133 @@
+"""What one call of an analysis function works with: workers, scratch space, and the result's rows."""
+
+import os
+import tempfile
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import dask.array
+import distributed
+import numpy as np
+import scipy.sparse
+
+from dmapdist.analysis.answers import Answer, Destination, Spec, check_replaceable
+from dmapdist.analysis.fitted import Fitted, Frame
+from dmapdist.analysis.tables import Derived, Stored, Table, split_rows
+from dmapdist.arrays import Array
+from dmapdist.errors import InputError
+from dmapdist.operators.runner import Handle, Runner, open_runner
+from dmapdist.operators.staging import StagedArray
+from dmapdist.pipeline.survey import runs_of
+from dmapdist.resources import Resources
+from dmapdist.storage.locations import Location
+from dmapdist.storage.publish import publishing
+from dmapdist.storage.scratch import Scratch, open_scratch
+
+Output = str | os.PathLike[str] | None
+Client = distributed.Client | None
+
+
+@dataclass(frozen=True)
+class Session:
+    fitted: Fitted
+    runner: Runner
+    scratch: Scratch
+    destination: Destination | None
+    _tables: dict[str, Stored] = field(default_factory=dict)
+
+    @property
+    def spare_values(self) -> float:
+        """How many float64 values one task may hold at a time, its working copies aside."""
+        return self.runner.memory * self.runner.workers / self.runner.threads / 8 / 16
+
+    def pieces(self, width: int = 1, at_least: int | None = None) -> list[slice]:
+        """Of the samples, for tasks that hold this many values of each besides its point."""
+        chunks = self.fitted.result["weight"].chunks
+        width = max(width, self.fitted.features)
+        return split_rows(self.fitted.count, width, at_least or self.runner.threads, chunks[0][0] if chunks else 1)
+
+    def table(self, name: str) -> Stored:
+        """One of the result's variables."""
+        if name not in self._tables:
+            if name not in self.fitted.result:
+                raise InputError(f"This needs the variable {name!r}, and the result has none.")
+            self._tables[name] = self.share(self.fitted.result[name].data)
+        return self._tables[name]
+
+    @property
+    def mass(self) -> Table:
+        """w u, by which P weighs its columns."""
+        return Derived(np.multiply, self.table("weight"), self.table("scaling"))
+
+    def share(self, array: Any, name: str | None = None) -> Stored:
+        """A table that is small to send. What workers cannot read for themselves goes to scratch space."""
+        lazy = isinstance(array, dask.array.Array)
+        in_memory = isinstance(array, np.ndarray) or scipy.sparse.issparse(array)
+        if self.runner.in_process or not (in_memory or (lazy and not array.name.startswith("open_dataset"))):
+            return Stored(array, name)
+        table = Stored(array)
+        pieces = split_rows(*table.shape, self.runner.threads)
+        staged = self.new_array(*table.shape, pieces)
+        if lazy and not scipy.sparse.issparse(array._meta):
+            flat = array.rechunk((staged.step, *array.shape[1:])).reshape(table.shape)
+            self.runner.compute(dask.array.store(flat, staged, lock=False, compute=False))  # type: ignore[arg-type]
+        else:
+            for piece in pieces:
+                staged[piece,] = table[piece]
+        return Stored(staged, name)
+
+    def new_array(self, count: int, width: int, pieces: list[slice]) -> StagedArray:
+        """In scratch space, to be written a piece at a time."""
+        return StagedArray(self.scratch, uuid.uuid4().hex[:12], (count, width), np.dtype(np.float64), pieces[0].stop)
+
+    def each(self, function: Callable[..., Any], *tables: Table, width: int = 1) -> list[Any]:
+        """Fetch a small function of each piece of some tables."""
+        return self.runner.run(Derived(function, *tables).__getitem__, [(piece,) for piece in self.pieces(width)])
+
+    def total(self, function: Callable[..., Array], *tables: Table, width: int = 1) -> Array:
+        """The sum of ``each``, of which only one term per thread is in memory at a time."""
+        runs = runs_of(self.pieces(width), self.runner.threads)
+        return np.sum(self.runner.run(_add_up, [(Derived(function, *tables), run) for run in runs]), axis=0)
+
+    def task(self, function: Callable[..., Any], *arguments: Any) -> Handle:
+        return self.runner.map(function, [arguments])[0]
+
+    def fetch(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        return self.runner.gather([self.task(function, *arguments)])[0]
+
+    def answer(self, frame: Frame, pieces: list[slice], specs: dict[str, Spec], batch: int | None = None) -> Answer:
+        return Answer(self.runner, self.destination, frame, pieces, specs, batch)
+
+
+@contextmanager
+def open_session(
+    fitted: Fitted, client: Client, resources: Resources | None, output: Output = None, overwrite: bool = False
+) -> Iterator[Session]:
+    resources, destination = resources or Resources(), None
+    with ExitStack() as stack:
+        if output is not None:
+            target = Location.of(output, resources.storage_options)
+            check_replaceable(target, overwrite)
+            draft = target.sibling(f".draft-{uuid.uuid4().hex[:8]}")
+            stack.callback(draft.remove)
+            destination = Destination(target, draft, partial(_publish, draft, target, overwrite))
+        runner = stack.enter_context(open_runner(client, resources))
+        place = Location.of(resources.scratch or tempfile.gettempdir(), resources.storage_options)
+        scratch = stack.enter_context(open_scratch(place / f"dmapdist-scratch-{uuid.uuid4().hex[:12]}"))
+        yield Session(fitted, runner, scratch, destination)
+
+
+def _publish(draft: Location, target: Location, overwrite: bool) -> None:
+    with publishing(target, overwrite) as place:
+        draft.filesystem.mv(draft.path, place.path, recursive=True)
+
+
+def _add_up(table: Table, pieces: list[slice]) -> Array:
+    total = table[pieces[0]]
+    for piece in pieces[1:]:
+        total = total + table[piece]
+    return total
