@@ -1,8 +1,8 @@
 """Points to fit: a lazy table of samples by features, with weights and labels."""
 
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,10 @@ import xarray as xr
 
 from dmapdist.arrays import Array
 from dmapdist.errors import InputError
+from dmapdist.storage.moments import Run, run_here
+from dmapdist.storage.recipe import Recipe
+from dmapdist.storage.timeline import Timeline
+from dmapdist.storage.views import Delayed
 
 _PIECE_ROWS = 2**19
 _PIECE_BYTES = 2**25
@@ -31,6 +35,15 @@ class Points:
     """Coordinates along the dimension ``feature``."""
     period: tuple[float | None, ...] | None = None
     """Periods that the source itself declares, used when the fit is given none."""
+    timeline: Timeline | None = None
+    """For rows in time order."""
+    recipe: Recipe = field(default_factory=Recipe)
+    origin: "Points | None" = None
+    """These points before the recipe scaled, projected or delayed them."""
+    delayed: Delayed | None = None
+    """With delays: ``values`` as a view of its undelayed ``source``."""
+    pending: "Callable[[Points, Run], Points] | None" = None
+    """Finishes a recipe that needs passes over the data. Until then these are the points before the recipe."""
 
     def __post_init__(self) -> None:
         shape = self.values.shape
@@ -66,16 +79,20 @@ class Points:
         rows = max(round(rows / self.chunk_rows), 1) * self.chunk_rows
         return [slice(start, min(start + rows, self.count)) for start in range(0, self.count, rows)]
 
-    def resolved(self, run: Callable[[Callable[..., Any], Sequence[Sequence[Any]]], list[Any]]) -> "Points":
+    def resolved(self, run: Run = run_here) -> "Points":
         """These points after any passes that their preparation needs. ``run`` executes a batch of tasks."""
-        return self
+        return self.pending(self, run) if self.pending else self
 
     def unlabelled(self) -> "Points":
         """Small enough to send with a task, unless the values themselves are in memory."""
-        return replace(self, sample_labels={}, feature_labels={})
+        return Points(
+            self.values, self.weights, self.chunk_rows, self.sample_dim, period=self.period, pending=self.pending
+        )
 
     def read(self, rows: slice) -> tuple[Array, Array]:
         """The rows' values, and their weights as given."""
+        if self.pending:
+            raise RuntimeError("Call resolved() on these points before reading them.")
         values = np.require(self.values[rows], self.dtype, ["C", "W", "E"])
         if self.weights is None:
             return values, np.ones(len(values))

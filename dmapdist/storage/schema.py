@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import xarray as xr
 
+from dmapdist.storage import recipe
 from dmapdist.storage.points import Points
 from dmapdist.version import __version__
 
@@ -35,7 +36,7 @@ VARIABLES = {
     "sinkhorn_residual": Declared(("sinkhorn_step",), "largest |log(u Ku)| after each product"),
     "lanczos_residual": Declared(("lanczos_step",), "largest residual of a wanted mode after each product"),
 }
-_RESERVED = {"mode", "feature", *VARIABLES}
+_RESERVED = {"mode", "feature", "segment", *VARIABLES, *recipe.NAMES}
 
 
 def sample_dimension(points: Points) -> str:
@@ -57,10 +58,15 @@ def make_dataset(points: Points, variables: dict[str, Any], attributes: dict[str
         coords[_free_name(name)] = xr.Variable(sample_dim, label.data, label.attrs)
     for name, label in points.feature_labels.items():
         coords[name if name == "feature" else _free_name(name)] = label
+    if points.timeline is not None:
+        coords["segment"] = points.timeline.label(sample_dim)
+        attributes = {**attributes, "time_step": points.timeline.step, "time_units": points.timeline.units}
+    prepared = points.recipe.to_dataset()
     return xr.Dataset(
-        {name: make_variable(name, variables[name], sample_dim) for name in VARIABLES if name in variables},
-        coords,
-        {**attributes, "format_version": FORMAT_VERSION, "dmapdist_version": __version__},
+        {name: make_variable(name, variables[name], sample_dim) for name in VARIABLES if name in variables}
+        | {str(name): variable.variable for name, variable in prepared.data_vars.items()},
+        coords | {str(name): label for name, label in prepared.coords.variables.items()},
+        {**attributes, **prepared.attrs, "format_version": FORMAT_VERSION, "dmapdist_version": __version__},
     )
 
 

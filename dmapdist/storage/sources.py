@@ -1,139 +1,167 @@
 """Turn what users have into ``Points``."""
 
-import os
-from collections.abc import Mapping
+import math
+from collections.abc import Sequence
 from dataclasses import replace
+from numbers import Integral, Real
 from typing import Any
 
-import numpy as np
-import scipy.sparse
-import xarray as xr
-import zarr
-
 from dmapdist.errors import InputError, SettingsError
-from dmapdist.storage.locations import Location
+from dmapdist.storage.collecting import Roles, collect, per_sample
+from dmapdist.storage.embedding import check_recipe, embed, learn_and_embed
+from dmapdist.storage.formats.colvar import BIAS
+from dmapdist.storage.formats.request import Request
 from dmapdist.storage.points import Points
-from dmapdist.storage.zarr_input import StoredArray, checked, open_zarr
+from dmapdist.storage.weighting import feature_scale
 
 
 def open_points(
     source: Any,
     *,
     variable: str | None = None,
+    columns: Sequence[str | int] | str | None = None,
     sample_dim: str | None = None,
+    labels: Sequence[str] | str | None = None,
     weights: Any = None,
+    log_weights: Any = None,
+    bias: Sequence[str] | str | None = None,
+    kt: float | None = None,
+    trajectory: Any = None,
+    time: Any = None,
+    feature_weights: Any = None,
+    standardize: bool = False,
+    pca: int | None = None,
+    delays: int = 0,
+    lag: int = 1,
+    decimal: str | None = None,
+    encoding: str = "utf-8-sig",
     absent_chunks: str = "error",
     storage_options: dict[str, Any] | None = None,
 ) -> Points:
-    """Say, lazily, how data becomes points.
+    """Say how data becomes points. The result of a fit stores this, and ``transform`` repeats it.
+
+    Zarr, NetCDF, ``.npy`` and Dask arrays are read when a job needs them. Other files are read once, here, into
+    a temporary file. The features are standardised, weighted, projected and delayed, in that order.
 
     Parameters
     ----------
     source
-        A Zarr path or URL, or a NumPy, Dask, Zarr or xarray array, or an xarray Dataset.
+        A path, URL or pattern; an array, DataArray, Dataset, DataFrame or AnnData; or a list of those, each
+        of which is a trajectory.
     variable
-        The array to use, where a group has several with two dimensions.
+        The array to use, where the source has several. For AnnData, a key of ``obsm`` (``X_pca`` by default).
+    columns
+        The features, by name or, where they have none, by position from 0.
     sample_dim
-        The dimension that counts samples. By default the first.
-    weights
-        One non-negative number per sample, or the name of such a variable in the source.
+        The dimension that counts samples: by default time, or else the first of two. The others become features.
+    labels
+        Columns or variables to keep beside the samples.
+    weights, log_weights
+        One number per sample, or the name of such a column or variable.
+    bias, kt
+        Weights exp(bias/kt), from the sum of the named columns. ``kt`` alone uses a COLVAR file's only bias.
+    trajectory
+        A label per sample, or its name, that changes where a trajectory ends. False joins all into one.
+    time
+        A time per sample, its name, or the step between rows. False if the rows are not a series.
+        Variables called ``time`` and ``trajectory`` are used by default.
+    feature_weights
+        Factors for the squared differences, such as cell areas: an array, a DataArray or dict that is matched
+        by name, the name of a variable, or ``"coslat"``.
+    standardize
+        Give each feature that is not periodic mean 0 and variance 1.
+    pca
+        Keep this many principal components.
+    delays, lag
+        Append this many earlier snapshots to each sample, ``lag`` rows apart. The first ``delays × lag`` rows
+        of each trajectory, and after each gap in time, are then not samples.
+    decimal, encoding
+        Of a text file. The decimal mark is needed only where the file is ambiguous.
     absent_chunks
         ``"fill"`` declares that a chunk absent from a Zarr store holds the fill value.
     storage_options
         fsspec options for a URL.
+
+    Examples
+    --------
+    >>> open_points([0.0, 1, 2, 3, 4], delays=1, trajectory=[0, 0, 0, 1, 1]).values
+    array([[1., 0.],
+           [2., 1.],
+           [4., 3.]])
     """
-    if absent_chunks not in ("error", "fill"):
-        raise SettingsError(f"absent_chunks must be 'error' or 'fill', not {absent_chunks!r}.")
-    name, strict = "the input", absent_chunks == "error"
-    if isinstance(source, str | os.PathLike):
-        location = Location.of(source, storage_options)
-        source, name = open_zarr(location, strict), str(location)
-    elif isinstance(source, zarr.Array):
-        source = checked(source, strict)
+    _require("absent_chunks", absent_chunks, absent_chunks in ("error", "fill"), "'error' or 'fill'")
+    _require("decimal", decimal, decimal in (None, ".", ","), "'.' or ','")
+    _require("standardize", standardize, standardize in (True, False), "True or False")
+    _require("pca", pca, pca is None or _is_whole(pca, 1), "a whole number, 1 or more")
+    _require("delays", delays, _is_whole(delays, 0), "a whole number, 0 or more")
+    _require("lag", lag, _is_whole(lag, 1) and (lag == 1 or delays > 0), "a whole number from 1, and needs delays")
+    _require("kt", kt, kt is None or _is_positive(kt), "a positive number, in the units of the bias")
+    _require("time", time, not isinstance(time, Real) or time is False or _is_positive(time), "a positive step")
+    chosen = _names(columns)
+    _require("columns", columns, columns is None or 0 < len(set(chosen)) == len(chosen), "one or more distinct names")
+    if sum(given is not None for given in (weights, log_weights, kt)) > 1:
+        raise SettingsError("Give only one of weights, log_weights and kt.")
+    named_weights = tuple(given for given in (weights, log_weights) if isinstance(given, str))
+    if (bias is not None and kt is None) or any(BIAS.fullmatch(name) for name in named_weights):
+        raise SettingsError(
+            "A bias is an energy: give it as bias= (--bias), with kt= (--kt) in the same units, "
+            "such as 2.494 for kJ/mol at 300 K."
+        )
 
-    others: Mapping[Any, Any] = {}
-    if isinstance(source, Mapping):
-        others, source = source, _choose_variable(source, variable, name)
-    elif variable is not None:
-        raise SettingsError(f"variable={variable!r} was given, but {name} is a single array.")
-    elif isinstance(source, xr.DataArray):
-        others = source.coords
-    if isinstance(weights, str):
-        weights = _named(others, weights, name)
-
-    if isinstance(source, xr.DataArray):
-        return with_weights(_labelled_points(source, sample_dim, name), weights)
-    if sample_dim is not None:
-        raise SettingsError(f"sample_dim={sample_dim!r} was given, but {name} has no named dimensions.")
-    chunk_rows = (source.shards or source.chunks)[0] if isinstance(source, zarr.Array) and source.ndim else 1
-    return with_weights(Points(_sliceable(source, name), chunk_rows=chunk_rows), weights)
+    request = Request(
+        variable=variable,
+        columns=chosen or None,
+        sample_dim=sample_dim,
+        labels=(*_names(labels), *(given for given in (time, trajectory) if isinstance(given, str))),
+        weights=named_weights or _names(bias),
+        biased=kt is not None,
+        strict=absent_chunks == "error",
+        series=delays > 0,
+        decimal=decimal,
+        encoding=encoding,
+    )
+    roles = Roles(weights, log_weights, kt, trajectory, time, ordered=delays > 0)
+    points, named = collect(source, request, roles, storage_options)
+    if isinstance(feature_weights, str) and feature_weights != "coslat":
+        feature_weights = request.find(named, feature_weights)
+    recipe = replace(
+        points.recipe,
+        scale=None if feature_weights is None else feature_scale(points, feature_weights),
+        standardize=bool(standardize),
+        pca=pca and int(pca),
+        delays=int(delays),
+        lag=int(lag),
+    )
+    check_recipe(points, recipe)
+    return replace(points, recipe=recipe, pending=learn_and_embed) if standardize or pca else embed(points, recipe)
 
 
 def with_weights(points: Points, weights: Any) -> Points:
+    """``weights`` has an entry per row of the input or, with delays, per sample."""
     if weights is None:
         return points
     if points.weights is not None:
         raise SettingsError("Weights were given twice: to open_points and to the fit.")
-    if isinstance(weights, xr.DataArray):
-        ours = points.sample_labels.get(points.sample_dim)
-        theirs = weights.coords.variables.get(points.sample_dim)
-        if ours is not None and theirs is not None and not ours.equals(theirs):
-            raise InputError(f"The weights and the points have different labels along {points.sample_dim!r}.")
-        weights = weights.variable
-    return replace(points, weights=_sliceable(weights, "the weights"))
+    if isinstance(weights, str):
+        raise InputError(f"To take weights from {weights!r}, give that name to open_points.")
+    origin = points.origin
+    if origin is not None and origin.count != points.count and len(weights) == origin.count:
+        return embed(with_weights(origin, weights), points.recipe)
+    return replace(points, weights=per_sample(points, weights, "weights"))
 
 
-def _choose_variable(group: Mapping[Any, Any], variable: str | None, name: str) -> Any:
-    if variable is not None:
-        return _named(group, variable, name)
-    tables = sorted(str(key) for key in group if group[key].ndim == 2)
-    if len(tables) == 1 or "points" in tables:
-        return group["points" if "points" in tables else tables[0]]
-    found = f"several ({', '.join(tables)}); choose one with variable= (--variable)" if tables else "none"
-    raise InputError(f"Points need an array with two dimensions, and {name} has {found}.")
+def _names(given: Any) -> tuple[str, ...]:
+    return () if given is None else (given,) if isinstance(given, str) else tuple(map(str, given))
 
 
-def _named(group: Mapping[Any, Any], key: str, name: str) -> Any:
-    if key not in group:
-        raise InputError(f"There is no variable {key!r} in {name}. It has: {', '.join(map(str, group)) or 'none'}.")
-    return group[key]
+def _is_whole(value: Any, least: int) -> bool:
+    return isinstance(value, Integral) and not isinstance(value, bool) and int(value) >= least
 
 
-def _labelled_points(array: xr.DataArray, sample_dim: str | None, name: str) -> Points:
-    if array.ndim != 2:
-        raise InputError(f"Points must have two dimensions (sample, feature), not {array.dims}.")
-    if sample_dim is not None and sample_dim not in array.dims:
-        raise InputError(f"There is no dimension {sample_dim!r} in {name}. It has {array.dims}.")
-    samples = sample_dim or array.dims[0]
-    chunk_rows = (array.encoding.get("shards") or array.encoding.get("chunks") or (1, 1))[array.dims.index(samples)]
-    array = array.transpose(samples, ...)
-
-    def labels(dimension: Any, renamed: str) -> dict[str, xr.Variable]:
-        return {
-            renamed if key == dimension else str(key): xr.Variable(renamed, label.data, label.attrs)
-            for key, label in array.coords.variables.items()
-            if label.dims == (dimension,)
-        }
-
-    values = _sliceable(array.variable, name)
-    return Points(
-        values, None, chunk_rows, str(samples), labels(samples, str(samples)), labels(array.dims[1], "feature")
-    )
+def _is_positive(value: Any) -> bool:
+    return isinstance(value, Real) and not isinstance(value, bool) and 0 < float(value) < math.inf
 
 
-def _sliceable(array: Any, name: str) -> Any:
-    """A NumPy array, a Dask array, or a ``StoredArray``."""
-    if isinstance(array, xr.Variable):
-        return array.data if array.chunks or array._in_memory else StoredArray(array, name)
-    if isinstance(array, zarr.Array):
-        return StoredArray(array, name)
-    if hasattr(array, "__dask_graph__") and hasattr(array, "chunks"):
-        return array
-    if scipy.sparse.issparse(array):
-        raise InputError("Points must be dense. Reduce a sparse matrix first, for instance by PCA.")
-    if np.ma.is_masked(array):
-        raise InputError(f"Row {np.argwhere(array.mask)[0, 0]:,} of {name} has a masked value.")
-    try:
-        return np.asarray(array)
-    except ValueError as error:
-        raise InputError(f"Cannot read {name} as an array: {error}") from error
+def _require(name: str, value: Any, valid: bool, expected: str) -> None:
+    if not valid:
+        raise SettingsError(f"{name} must be {expected}, not {value!r}.")

@@ -1,0 +1,171 @@
+"""Work out from a text table's first lines where its header is and how it writes numbers."""
+
+import csv
+import re
+from collections import Counter
+from dataclasses import dataclass
+
+from dmapdist.errors import InputError
+from dmapdist.storage.formats.request import Request
+
+SPACES = " "
+"""The delimiter that stands for any run of blanks."""
+COMMENT = r"^(#( |$)|//|% |@)"
+MISSING = ("", "na", "n/a", "nan", "null", "none", "-", "--", "—", "?", ".", "#n/a", "inf", "-inf", "-nan")
+
+# Generous, so that a column of "12%" or "1 234,5" is refused or read, and never passed over as text.
+_NUMERAL = re.compile(
+    r"['(<>~]?[-+−–]?[$€£]? ?[-+]?[.,]?\d[\d.,'’_ \xa0\u202f]*([eEdD][-+]?\d+)?(-|\)|[%$€£°]|\s\D{1,5})?"
+)
+_DATE = re.compile(r"\d{1,4}\.\d{1,2}\.\d{2,4}( .*)?")
+_GROUPS_OR_DECIMALS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
+
+
+@dataclass(frozen=True)
+class Layout:
+    delimiter: str
+    skip: int
+    """Lines before the data."""
+    names: list[str]
+    named: bool
+    numeric: set[str]
+    decimal: str
+
+
+def find_layout(lines: list[str], request: Request) -> Layout:
+    delimiter, rows, width = _split(lines, request.decimal, request.name)
+    body = [cells for cells in rows.values() if len(cells) == width and not re.match(COMMENT, cells[0])]
+    numeric = [column for column in range(width) if _holds_numbers([cells[column] for cells in body])]
+    if not numeric:
+        raise InputError(f"Found no column of numbers in {request.name}. It begins with {lines[0][:80]!r}.")
+
+    def is_data(cells: list[str]) -> bool:
+        found = [cells[column] for column in numeric] if len(cells) == width else []
+        present = [cell for cell in found if cell.lower() not in MISSING]
+        return bool(present) and all(map(_is_numeral, present)) and not re.match(COMMENT, cells[0])
+
+    data = [line for line, cells in rows.items() if is_data(cells)]
+    if not data:
+        raise InputError(f"No row near the start of {request.name} has a number in each column of numbers.")
+    if len(data) > 2 and _numbers_the_columns([[rows[line][column] for column in numeric] for line in data]):
+        data = data[1:]
+    above = {line: cells for line, cells in rows.items() if line < data[0]}
+    header = _find_header(above, numeric, rows[data[0]], request.name)
+    names = [str(i) for i in range(width)] if header is None else header
+    decimal = request.decimal or _decimal_mark(
+        [rows[line][c] for line in data for c in numeric], delimiter, request.name
+    )
+    halves = delimiter == "," and width == 2 and header is None and above and not request.decimal
+    if halves and all(cell.lstrip("+-").isdecimal() for line in data for cell in rows[line]):
+        raise InputError(
+            f"{request.name} may be two columns of whole numbers or one with decimal commas. "
+            "Give decimal= (--decimal) as '.' or ','."
+        )
+    return Layout(delimiter, data[0], names, header is not None, {names[column] for column in numeric}, decimal)
+
+
+def _is_numeral(cell: str) -> bool:
+    return bool(_NUMERAL.fullmatch(cell)) and not _DATE.fullmatch(cell)
+
+
+def _holds_numbers(cells: list[str]) -> bool:
+    # The header and a title are among the cells, and weigh too much in a short table.
+    present = [cell for cell in cells[min(3, len(cells) // 2) :] if cell.lower() not in MISSING]
+    numerals = [cell for cell in present if _is_numeral(cell)]
+    return 2 * len(numerals) > len(present) or sum(not cell.isdecimal() for cell in numerals) > len(present) / 10
+
+
+def _split(lines: list[str], decimal: str | None, name: str) -> tuple[str, dict[int, list[str]], int]:
+    """The delimiter, the cells of the rows that have any by their first line, and their usual number."""
+    single = None
+    for delimiter in ("\t", ";", "|", ",", SPACES):
+        rows = _rows(lines, delimiter, name)
+        widths = [len(cells) for cells in rows.values() if not re.match(COMMENT, cells[0])]
+        if not widths:
+            raise InputError(f"There are no rows in {name}.")
+        width = Counter(widths[len(widths) // 2 :]).most_common(1)[0][0]
+        single = single or (delimiter, rows, 1)
+        in_numbers = delimiter == "," and (_commas_are_decimal(lines) or (decimal == "," and '"' not in "".join(lines)))
+        if width > 1 and not in_numbers:
+            return delimiter, rows, width
+    assert single is not None
+    return single
+
+
+def _commas_are_decimal(lines: list[str]) -> bool:
+    """As in "1,5 2,25", where a split at the commas would give "5 2"."""
+    filled = [line for line in lines if line.strip()]
+    later = filled[len(filled) // 2 :]
+    return all(
+        len(line.split()) > 1 and all(re.fullmatch(r"[-+]?\d+(,\d+)?", c) for c in line.split()) for line in later
+    )
+
+
+def _rows(lines: list[str], delimiter: str, name: str) -> dict[int, list[str]]:
+    reader = csv.reader(
+        (" ".join(line.split()) for line in lines) if delimiter == SPACES else lines, delimiter=delimiter
+    )
+    rows, line = {}, 0
+    try:
+        for cells in reader:
+            if any(cell.strip() for cell in cells):
+                rows[line] = [cell.strip() for cell in cells]
+            line = reader.line_num
+    except csv.Error:  # a whole line was taken for one cell, so this is not the delimiter
+        return {0: [name]}
+    return rows
+
+
+def _numbers_the_columns(rows: list[list[str]]) -> bool:
+    """A header such as 0,1,2 or 2019,2020, over data that are not whole numbers."""
+    first = [int(cell) for cell in rows[0] if cell.isdecimal()]
+    # The unnamed index of a frame that pandas saved leaves a blank in front.
+    counts = len(first) == len(rows[0]) - (rows[0][0] == "") and first == list(range(first[0], first[0] + len(first)))
+    return counts and all(not all(cell.lstrip("-").isdecimal() for cell in row) for row in rows[1:])
+
+
+def _find_header(above: dict[int, list[str]], numeric: list[int], first: list[str], name: str) -> list[str] | None:
+    width, headers = len(first), {}
+    for line, cells in above.items():
+        # numpy.savetxt writes its header as a comment.
+        cells = cells[1:] if cells[0] == "#" and len(cells) > width else [cells[0].removeprefix("# "), *cells[1:]]
+        if len(cells) == width - 1 and first[-1]:
+            cells = ["", *cells]  # R leaves out the heading of its row names
+        cells = [*cells, ""][:width] if not any(cells[width:]) else []
+        if len(cells) == width and all(cells[column] for column in numeric if column or width == 1):
+            headers[line] = cells
+    titles = [line for line, cells in headers.items() if not cells[0] and len(above[line]) < width and width == 2]
+    units = [line for line, cells in headers.items() if _holds_units([cells[column] for column in numeric])]
+    header = max(set(headers) - set(units) - set(titles), default=max(set(headers) - set(titles), default=None))
+
+    # Rows of data that failed the test must not vanish as titles.
+    for other, cells in above.items():
+        numerals = [cell for cell in cells if _is_numeral(cell)]
+        later = (header is None and len(above) == 1) or (header is not None and other > header and other not in units)
+        doubtful = other == header and (len(headers) > 1 or any(not cell.isdecimal() for cell in numerals))
+        if numerals and (later or doubtful) and not re.match(COMMENT, cells[0]):
+            raise InputError(
+                f"Line {other + 1} of {name} is neither a header nor a row of {width} cells like those below: "
+                f"{', '.join(cells)[:80]!r}."
+            )
+    return None if header is None else [cell or f"Unnamed: {i}" for i, cell in enumerate(headers[header])]
+
+
+def _holds_units(cells: list[str]) -> bool:
+    return len(set(cells)) < len(cells) or all(cell[:1] in "([" for cell in cells)
+
+
+def _decimal_mark(cells: list[str], delimiter: str, name: str) -> str:
+    commas = [cell for cell in cells if "," in cell]
+    for cell in commas:
+        if "." in cell:
+            return max(".,", key=cell.rindex)
+    if any(cell.count(",") == 1 and not _GROUPS_OR_DECIMALS.fullmatch(cell) for cell in commas):
+        return ","
+    if not commas or any(cell.count(",") > 1 for cell in commas) or any("." in cell for cell in cells):
+        return "."
+    if delimiter == ";":
+        return ","
+    raise InputError(
+        f"In {name}, the comma in {commas[0]!r} may mark decimals or thousands. Say which with decimal= (--decimal)."
+    )

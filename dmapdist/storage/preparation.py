@@ -1,0 +1,67 @@
+"""Repeat a result's preparation on new data, and undo it for values given per feature."""
+
+import math
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from dmapdist.errors import InputError
+from dmapdist.storage.collecting import Roles, collect
+from dmapdist.storage.embedding import check_recipe, embed
+from dmapdist.storage.formats.request import Request
+from dmapdist.storage.matching import match_features, take_features
+from dmapdist.storage.points import Points
+from dmapdist.storage.recipe import Recipe
+from dmapdist.storage.schema import VARIABLES
+from dmapdist.storage.timeline import STEP_TOLERANCE
+
+
+def prepare_like(result: xr.Dataset, source: Any, storage_options: dict[str, Any] | None = None) -> Points:
+    """``source`` in the coordinates of ``result.points``, ready to read.
+
+    It is data as the fit's input was: before scaling, projection and delays. Features are matched by name or by
+    place on the grid where both sides have those. A result's own ``points`` variable is already prepared.
+    """
+    recipe = Recipe.of(result)
+    if isinstance(source, xr.DataArray) and source.attrs.get("long_name") == VARIABLES["points"].long_name:
+        recipe = Recipe(result["feature"].values if "feature" in result.coords else None)
+    if isinstance(source, Points):
+        points = replace(source.origin or source, pending=None)
+    else:
+        earlier = {role: name for role, name in recipe.reading.items() if role in ("time", "trajectory")}
+        roles = Roles(ordered=recipe.delays > 0, usual=earlier)
+        request = Request(series=recipe.delays > 0, like=recipe)
+        points = collect(source, request, roles, storage_options)[0]
+
+    reading = recipe.reading
+    if "positions" in reading and points.features == reading["width"] and "positions" not in points.recipe.reading:
+        points = take_features(points, np.array(reading["positions"]))
+    count = result.sizes["feature"] // (recipe.delays + 1) if recipe.components is None else len(recipe.components)
+    points = match_features(points, recipe, count, "the new data")
+    if recipe.delays:
+        _check_step(result, points)
+        check_recipe(points, Recipe(delays=recipe.delays, lag=recipe.lag))
+    return embed(points, recipe)
+
+
+def on_grid(prepared: xr.Dataset | Points, values: xr.DataArray, dim: str = "feature") -> xr.DataArray:
+    """Values along ``dim``, one per input feature of a result or of points, on the input field's own grid.
+
+    Cells that were dropped are NaN. Where the input was not a field, the values are returned as they are.
+    """
+    grid = (prepared.recipe if isinstance(prepared, Points) else Recipe.of(prepared)).grid
+    if grid is None:
+        return values
+    if values.sizes[dim] != len(grid.cells):
+        raise InputError(f"The field has {len(grid.cells):,} cells with data, not {values.sizes[dim]:,}.")
+    return grid.unstack(values, dim)
+
+
+def _check_step(result: xr.Dataset, points: Points) -> None:
+    timeline, step = points.timeline, result.attrs["time_step"]
+    if timeline is None or "steps" in (timeline.units, result.attrs["time_units"]):
+        return
+    if not math.isclose(timeline.step, step, rel_tol=STEP_TOLERANCE / 2):
+        raise InputError(f"The delays were for a time step of {step:g}, and the new data has {timeline.step:g}.")

@@ -1,0 +1,184 @@
+"""Tables derived from other tables, a range of rows at a time.
+
+What comes of a Dask array is a Dask array and what comes of NumPy data is NumPy data, because only those two are
+copied to where workers can read them. Stored arrays get a small view that each task evaluates for itself.
+"""
+
+import itertools
+import math
+import mmap
+import tempfile
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import dask.array
+import numpy as np
+
+from dmapdist.arrays import Array
+
+_STEP_BYTES = 2**24
+_IN_MEMORY_BYTES = 2**26
+
+
+class Spool:
+    """Collects rows, in memory while they are few and then in a temporary file that has no name."""
+
+    def __init__(self) -> None:
+        self._held: list[Array] = []
+        self._file: Any = None
+        self._bytes = self.count = 0
+
+    def append(self, rows: Array) -> None:
+        self._held.append(rows)
+        self._bytes += rows.nbytes
+        self.count += len(rows)
+        if self._bytes > _IN_MEMORY_BYTES and not rows.dtype.hasobject:
+            self._file = self._file or tempfile.TemporaryFile()  # noqa: SIM115 (finish closes it)
+            for held in self._held:
+                self._file.write(np.ascontiguousarray(held).view(np.uint8))
+            self._held = [rows[:0].copy()]
+
+    def finish(self) -> Array:
+        if self._file is None:
+            return np.concatenate(self._held)
+        with self._file:
+            self._file.flush()
+            return _Spooled(self._file, self._held[0].dtype, "r", shape=(self.count, *self._held[0].shape[1:]))
+
+
+class _Spooled(np.memmap):
+    def __getitem__(self, index: Any) -> Any:
+        rows = np.array(super().__getitem__(index))
+        # Pages once touched would count as the process's memory until it ends.
+        if hasattr(mmap, "MADV_DONTNEED") and self._mmap is not None:  # type: ignore[attr-defined]
+            self._mmap.madvise(mmap.MADV_DONTNEED)  # type: ignore[attr-defined]
+        return rows[()]
+
+
+def spool(pieces: Iterable[Array]) -> Array:
+    collected = Spool()
+    for piece in pieces:
+        collected.append(piece)
+    return collected.finish()
+
+
+def steps(shape: Sequence[int]) -> list[slice]:
+    """Ranges of rows that are small beside memory. An empty array has one."""
+    step = max(_STEP_BYTES // (8 * max(math.prod(shape[1:]), 1)), 1)
+    return [slice(start, min(start + step, shape[0])) for start in range(0, max(shape[0], 1), step)]
+
+
+def in_steps(array: Any) -> Iterator[Array]:
+    return (np.asarray(array[rows]) for rows in steps(array.shape))
+
+
+def is_dask(array: Any) -> bool:
+    return isinstance(array, dask.array.Array)
+
+
+class View:
+    """Has ``shape`` and ``dtype``, and gives NumPy rows for a slice."""
+
+
+@dataclass(frozen=True)
+class _Mapped(View):
+    source: Any
+    function: Callable[[Array], Array]
+    shape: tuple[int, ...]
+    dtype: np.dtype
+
+    def __getitem__(self, rows: slice) -> Array:
+        start, stop, _ = rows.indices(self.shape[0])
+        # The source's rows may be far wider than the result's.
+        parts = steps((stop - start, *self.source.shape[1:]))
+        return np.concatenate(
+            [self.function(np.asarray(self.source[start + part.start : start + part.stop])) for part in parts]
+        )
+
+
+def map_rows(source: Any, function: Callable[[Array], Array]) -> Any:
+    """``function`` of each row. It takes a block of rows, and must pickle."""
+    empty = function(np.empty((0, *source.shape[1:]), source.dtype))
+    if is_dask(source):
+        whole_rows = source.rechunk({0: "auto"} | dict.fromkeys(range(1, source.ndim), -1))
+        return whole_rows.map_blocks(
+            function,
+            chunks=(whole_rows.chunks[0], *empty.shape[1:]),
+            drop_axis=list(range(empty.ndim, source.ndim)),
+            new_axis=list(range(source.ndim, empty.ndim)) or None,
+            meta=empty,
+        )
+    view = _Mapped(source, function, (source.shape[0], *empty.shape[1:]), empty.dtype)
+    return spool(in_steps(view)) if isinstance(source, np.ndarray) else view
+
+
+@dataclass(frozen=True)
+class _Joined(View):
+    parts: tuple[Any, ...]
+    shape: tuple[int, ...]
+    dtype: np.dtype
+
+    def __getitem__(self, rows: slice) -> Array:
+        start, stop, _ = rows.indices(self.shape[0])
+        edges = itertools.pairwise(itertools.accumulate((part.shape[0] for part in self.parts), initial=0))
+        found = [
+            part[max(start, first) - first : min(stop, last) - first]
+            for part, (first, last) in zip(self.parts, edges, strict=True)
+            if first < stop and start < last
+        ]
+        return np.concatenate([np.empty((0, *self.shape[1:]), self.dtype), *found], dtype=self.dtype)
+
+
+def join_rows(parts: Sequence[Any]) -> Any:
+    """The rows of each part in turn."""
+    if any(map(is_dask, parts)):
+        return dask.array.concatenate([part if is_dask(part) else spool(in_steps(part)) for part in parts])
+    shape = (sum(part.shape[0] for part in parts), *parts[0].shape[1:])
+    view = _Joined(tuple(parts), shape, np.result_type(*(part.dtype for part in parts)))
+    return spool(in_steps(view)) if any(isinstance(part, np.ndarray) for part in parts) else view
+
+
+@dataclass(frozen=True)
+class Delayed(View):
+    """Rows (x[t], x[t − lag], …, x[t − delays·lag]) of ``source``, for each t with that much of its run behind it."""
+
+    source: Any
+    delays: int
+    lag: int
+    starts: Array
+    stops: Array
+    """The ranges of t, in order."""
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (int((self.stops - self.starts).sum()), *(size * (self.delays + 1) for size in self.source.shape[1:]))
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.source.dtype
+
+    def source_rows(self, rows: slice) -> Array:
+        """The t of each row."""
+        index, ends = np.arange(*rows.indices(self.shape[0])), np.cumsum(self.stops - self.starts)
+        return index + (self.stops - ends)[np.searchsorted(ends, index, "right")]
+
+    def __getitem__(self, rows: slice) -> Array:
+        newest = self.source_rows(rows)
+        if not len(newest):
+            return np.empty((0, *self.shape[1:]), self.dtype)
+        first = int(newest[0]) - self.delays * self.lag
+        return self._stack(np.asarray(self.source[first : int(newest[-1]) + 1]), newest - first)
+
+    def array(self) -> Any:
+        """The same rows, as the kind of array that the source is."""
+        if is_dask(self.source):
+            return self._stack(self.source, self.source_rows(slice(None)))
+        return spool(in_steps(self)) if isinstance(self.source, np.ndarray) else self
+
+    def _stack(self, block: Any, newest: Array) -> Any:
+        return np.concatenate([block[newest - delay * self.lag] for delay in range(self.delays + 1)], axis=-1)
+
+
+def keep_ranges(source: Any, starts: Array, stops: Array) -> Any:
+    return Delayed(source, 0, 1, starts, stops).array()
