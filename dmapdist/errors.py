@@ -1,5 +1,11 @@
 """The errors that users can cause, with the command line's exit codes."""
 
+import errno
+import re
+
+BUG, _INTERRUPTED = 70, 130
+_WRONG_PATH = (PermissionError, NotADirectoryError, IsADirectoryError, FileExistsError)
+
 
 class DmapError(Exception):
     """Base of every error that comes from the data, the settings or the surroundings."""
@@ -35,3 +41,40 @@ class TransientError(DmapError):
     """The surroundings failed, and the same job may succeed later."""
 
     exit_code = 75
+
+
+class BusyError(TransientError):
+    """Another run is working on the same output."""
+
+
+class WorkersChanged(TransientError):
+    """Workers were lost or have joined. A fit goes on from its last checkpoint."""
+
+
+class Stopped(KeyboardInterrupt):
+    """SIGTERM arrived. Like Ctrl-C it passes through ``except Exception``, and a solver saves a checkpoint."""
+
+
+def exit_code(error: BaseException) -> int:
+    """What the command line returns for an error. 75 means that the same job may succeed later."""
+    if isinstance(error, DmapError):
+        return error.exit_code
+    if isinstance(error, KeyboardInterrupt):
+        return TransientError.exit_code if isinstance(error, Stopped) else _INTERRUPTED
+    if isinstance(error, MemoryError):
+        return ResourceError.exit_code
+    if isinstance(error, OSError) and (isinstance(error, _WRONG_PATH) or error.errno == errno.EROFS):
+        return SettingsError.exit_code
+    # botocore's failures to connect do not derive from OSError.
+    unreachable = any(kind.__name__ in ("ConnectionError", "HTTPClientError") for kind in type(error).__mro__)
+    if isinstance(error, OSError) or unreachable:
+        return TransientError.exit_code
+    return SettingsError.exit_code if type(error).__name__ == "NoCredentialsError" else BUG
+
+
+def describe(error: BaseException) -> dict[str, str | int]:
+    """The summary of a job that failed."""
+    message = str(error) or ("Interrupted." if isinstance(error, KeyboardInterrupt) else repr(error))
+    # Libraries quote URLs whole, and a URL may hold a password or a signature.
+    message = re.sub(r"(?<=://)[^/\s]*@|(?<=\S)\?\S+=\S+", "", message)
+    return {"status": "failed", "exit_code": exit_code(error), "error_type": type(error).__name__, "error": message}

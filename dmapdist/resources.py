@@ -1,7 +1,9 @@
 """How a job may run."""
 
+import math
 import os
 from dataclasses import dataclass, field
+from numbers import Integral, Real
 from typing import Any
 
 from dmapdist.errors import SettingsError
@@ -39,8 +41,16 @@ class Resources:
     def __post_init__(self) -> None:
         if self.memory_bytes is not None and self.memory_bytes <= 0:
             raise SettingsError(f"memory_limit must be positive, not {self.memory_limit!r}.")
-        if self.max_workers is not None and self.max_workers < 1:
-            raise SettingsError(f"max_workers must be at least 1, not {self.max_workers!r}.")
+        self._require("max_workers", self.max_workers is None or _is(Integral, self.max_workers, 1), "1 or more")
+        self._require("priority", _is(Real, self.priority, -math.inf), "a number")
+        self._require("worker_timeout", _is(Real, self.worker_timeout, 0), "a number of seconds")
+        self._require("scratch", isinstance(self.scratch, str | os.PathLike | None), "a path or URL")
+        if not isinstance(self.storage_options, dict | None):
+            raise SettingsError("storage_options must be a table of fsspec options.")
+
+    def _require(self, name: str, valid: bool, expected: str) -> None:
+        if not valid:
+            raise SettingsError(f"{name} must be {expected}, not {getattr(self, name)!r}.")
 
     @property
     def memory_bytes(self) -> int | None:
@@ -48,5 +58,9 @@ class Resources:
 
         try:
             return None if self.memory_limit is None else parse_bytes(self.memory_limit)
-        except (ValueError, OverflowError) as error:
+        except (ValueError, OverflowError, AttributeError) as error:
             raise SettingsError(f"memory_limit must be a size such as '4GB', not {self.memory_limit!r}.") from error
+
+
+def _is(kind: type, value: Any, least: float) -> bool:
+    return isinstance(value, kind) and not isinstance(value, bool) and value >= least  # type: ignore[operator]

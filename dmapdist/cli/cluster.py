@@ -1,41 +1,106 @@
 """Start or join the cluster that the options name."""
 
 import logging
+import os
+import ssl
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any
 
-from distributed import Client, LocalCluster
+from distributed import Client, LocalCluster, Security
+from distributed.comm.core import FatalCommClosedError
 
 from dmapdist.errors import SettingsError, TransientError
 from dmapdist.resources import Resources
 from dmapdist.storage.locations import Location
 
+TLS_FILES = ("tls_ca_file", "tls_cert", "tls_key")
+
+
+@dataclass(frozen=True)
+class ClusterOptions:
+    """A job file's ``[cluster]``. With none of ``workers``, ``scheduler`` and ``slurm``, a job runs on threads."""
+
+    workers: int | None = None
+    """Start this many worker processes: on loopback or, with ``slurm``, as batch jobs."""
+    scheduler: str | None = None
+    slurm: dict[str, Any] | None = None
+    """Arguments of ``dask_jobqueue.SLURMCluster``."""
+    tls_ca_file: str | None = None
+    tls_cert: str | None = None
+    tls_key: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.workers is not None and (type(self.workers) is not int or self.workers < 1):
+            raise SettingsError(f"workers must be a whole number, at least 1, not {self.workers!r}.")
+        if not isinstance(self.scheduler, str | None):
+            raise SettingsError(f"scheduler must be an address such as tls://HOST:8786, not {self.scheduler!r}.")
+        if self.scheduler is not None and (self.workers or self.slurm is not None):
+            raise SettingsError("scheduler names an existing cluster, so it cannot go with workers or slurm.")
+        if self.slurm is not None and not (isinstance(self.slurm, dict) and self.workers):
+            raise SettingsError("slurm must be a table of SLURMCluster's arguments, and needs a number of workers.")
+        for name in TLS_FILES:
+            if (path := getattr(self, name)) and not os.path.isfile(path):
+                raise SettingsError(f"{name}: there is no file {path}.")
+        if self.uses_tls and not (self.tls_ca_file and self.tls_cert and str(self.scheduler).startswith("tls://")):
+            raise SettingsError("TLS needs tls_ca_file, tls_cert and a scheduler address that begins with tls://.")
+
+    @property
+    def uses_tls(self) -> bool:
+        return any(getattr(self, name) for name in TLS_FILES)
+
 
 @contextmanager
-def open_client(
-    resources: Resources, workers: int | None = None, scheduler: str | None = None
-) -> Iterator[Client | None]:
-    """None stands for Dask's threads."""
-    if scheduler is not None:
-        try:
-            client = Client(scheduler, timeout=min(resources.worker_timeout, 30))
-        except ValueError as error:
-            raise SettingsError(f"{Location(scheduler)} is not a scheduler address: {error}") from error
-        except OSError as error:
-            raise TransientError(f"Cannot reach the scheduler at {Location(scheduler)}.") from error
-        with client:
-            yield client
-    elif workers is not None:
-        with local_cluster(workers, resources.memory_bytes or "auto") as cluster, Client(cluster) as client:
-            yield client
-    else:
-        yield None
+def open_client(resources: Resources, **cluster: Any) -> Iterator[Client | None]:
+    """Takes the fields of ``ClusterOptions``. None stands for Dask's threads."""
+    options = ClusterOptions(**cluster)
+    with ExitStack() as stack:
+        if options.scheduler is not None:
+            yield stack.enter_context(_connect(options, timeout=min(max(resources.worker_timeout, 2), 30)))
+        elif options.workers is None:
+            yield None
+        elif options.slurm is None:
+            local = stack.enter_context(local_cluster(options.workers, resources.memory_bytes or "auto"))
+            yield stack.enter_context(Client(local))
+        else:
+            batch = stack.enter_context(_slurm_cluster(options.slurm))
+            batch.scale(options.workers)
+            yield stack.enter_context(Client(batch))
+
+
+def _connect(options: ClusterOptions, timeout: float) -> Client:
+    security, address = None, Location(str(options.scheduler))
+    if options.uses_tls:
+        files = {"tls_client_cert": options.tls_cert, "tls_client_key": options.tls_key}
+        security = Security(require_encryption=True, tls_ca_file=options.tls_ca_file, **files)
+    try:
+        return Client(options.scheduler, timeout=timeout, security=security)
+    except (FatalCommClosedError, ssl.SSLError, TypeError) as error:
+        raise SettingsError(f"TLS with {address} failed. Check tls_ca_file, tls_cert and tls_key.") from error
+    except ValueError as error:
+        raise SettingsError(f"{address} is not a scheduler address: {error}") from error
+    except OSError as error:
+        raise TransientError(f"Cannot reach the scheduler at {address}.") from error
+
+
+def _slurm_cluster(arguments: dict[str, Any]) -> Any:
+    """Other users share the network, so the scheduler takes one interface, and certificates made for this run."""
+    try:
+        from dask_jobqueue import SLURMCluster
+    except ImportError as error:
+        raise SettingsError("SLURM needs the extra 'slurm': pip install '.[slurm]'.") from error
+    scheduler = {"dashboard": False, "dashboard_address": "127.0.0.1:0", **arguments.get("scheduler_options", {})}
+    if not (arguments.get("interface") or scheduler.get("interface") or scheduler.get("host")):
+        raise SettingsError("[cluster.slurm] needs interface, such as 'ib0', so that the scheduler listens only there.")
+    try:
+        return SLURMCluster(**{"security": True, **arguments, "scheduler_options": scheduler})
+    except (TypeError, ValueError) as error:
+        raise SettingsError(f"[cluster.slurm]: {error}") from error
 
 
 def local_cluster(workers: int, memory_limit: int | str = "auto") -> LocalCluster:
     """Single-threaded worker processes whose every port is on loopback."""
-    if workers < 1:
-        raise SettingsError(f"workers must be at least 1, not {workers}.")
     return LocalCluster(
         n_workers=workers,
         threads_per_worker=1,

@@ -13,11 +13,12 @@ SETTINGS = (
     "method",
     "tol",
     "min_cluster_size",
+    "like",
     "seed",
     "max_products",
 )
 RESOURCES = ("memory_limit", "scratch", "max_workers", "priority", "worker_timeout")
-CLUSTER = ("workers", "scheduler")
+CLUSTER = ("workers", "scheduler", "tls_ca_file", "tls_cert", "tls_key")
 
 
 def add_settings_options(parser: argparse.ArgumentParser) -> None:
@@ -35,6 +36,7 @@ def add_settings_options(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--method", help="auto, blocks or grid (default: auto)")
     group.add_argument("--tol", type=float, help="error allowed in each rate, relative to the largest (default: 1e-4)")
     group.add_argument("--min-cluster-size", type=int, metavar="N", help="set aside smaller stray groups; 1 keeps all")
+    group.add_argument("--like", metavar="RESULT", help="reuse its epsilon and kernel, start from it, align to it")
     group.add_argument("--seed", type=int, help="for the solvers' random starts (default: 0)")
     group.add_argument("--max-products", type=int, metavar="N", help="give up after this many (default: 2000)")
 
@@ -44,6 +46,9 @@ def add_compute_options(parser: argparse.ArgumentParser) -> None:
     where = group.add_mutually_exclusive_group()
     where.add_argument("--workers", type=int, metavar="N", help="start N worker processes, on loopback")
     where.add_argument("--scheduler", metavar="ADDRESS", help="use an existing Dask cluster")
+    group.add_argument("--tls-ca-file", metavar="FILE", help="the authority that signed the cluster's certificates")
+    group.add_argument("--tls-cert", metavar="FILE", help="this client's certificate")
+    group.add_argument("--tls-key", metavar="FILE", help="its key, unless that is in the certificate's file")
     group.add_argument("--memory-limit", metavar="SIZE", help="the job's budget per worker, such as 4GB")
     group.add_argument("--scratch", metavar="PATH", help="for temporary files; every worker must reach it")
     group.add_argument("--max-workers", type=int, metavar="N", help="the most workers or threads to use")

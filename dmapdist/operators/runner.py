@@ -1,7 +1,7 @@
 """Run batches of tasks on Dask's threads or on a cluster, behind one interface."""
 
-import uuid
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any, Protocol
@@ -13,7 +13,7 @@ from dask.task_spec import Task
 from distributed.system import MEMORY_LIMIT
 from threadpoolctl import ThreadpoolController
 
-from dmapdist.errors import TransientError
+from dmapdist.operators.cluster import Cluster, Result
 from dmapdist.progress import Stage
 from dmapdist.resources import Resources
 
@@ -49,6 +49,24 @@ class Runner(Protocol):
     def compute(self, collection: Any) -> None:
         """Compute a Dask collection for its side effects."""
 
+    def require(self, problem: Callable[[], str | None]) -> None:
+        """Run a check on each worker, now and when others are taken on. It returns what is wrong, or None."""
+
+    def survive(self, action: Callable[[], Result]) -> Result:
+        """Run ``action``, and again with new workers and no older handles where Dask cannot make up for a loss."""
+
+    def begin_iterating(self) -> None:
+        """Say that the action is building a long chain of tasks, which it would rather restart than have replayed."""
+
+    def note_progress(self) -> None:
+        """Say that a checkpoint was saved, so that earlier losses do not count towards giving up."""
+
+    def could_grow(self) -> bool:
+        """Whether enough workers have joined to be worth raising ``WorkersChanged``."""
+
+    def settle(self) -> None:
+        """After an error: drop all tasks and handles, and wait for the tasks that are running."""
+
 
 class Threads:
     """Dask's threaded scheduler."""
@@ -59,6 +77,7 @@ class Threads:
     def __init__(self, resources: Resources) -> None:
         self.threads = min(dask.system.CPU_COUNT, resources.max_workers or dask.system.CPU_COUNT)
         self.memory = resources.memory_bytes or MEMORY_LIMIT // 2
+        self._pool = ThreadPoolExecutor(self.threads, "dmapdist")
 
     def map(
         self, function: Callable[..., Any], calls: Sequence[Sequence[Any]], homes: Sequence[int] | None = None
@@ -77,62 +96,28 @@ class Threads:
         done = iter(range(1, len(calls) + 1))
         report = (lambda *_: stage.advance(next(done) / len(calls))) if stage else None
         callbacks = [(None, None, None, report, None)]
-        return list(dask.threaded.get(graph, list(graph), num_workers=self.threads, callbacks=callbacks))
+        return list(dask.threaded.get(graph, list(graph), pool=self._pool, callbacks=callbacks))
 
     def compute(self, collection: Any) -> None:
-        dask.compute(collection, scheduler="threads", num_workers=self.threads)
+        dask.compute(collection, scheduler="threads", pool=self._pool)
 
+    def require(self, problem: Callable[[], str | None]) -> None:
+        """Threads see what the caller sees."""
 
-class Cluster:
-    """A ``distributed`` cluster. Every handle comes from a task, so Dask can rebuild what a worker loses."""
+    def survive(self, action: Callable[[], Result]) -> Result:
+        return action()
 
-    in_process = False
+    def begin_iterating(self) -> None:
+        """Threads are never lost."""
 
-    def __init__(self, client: distributed.Client, resources: Resources) -> None:
-        self.client, self.resources = client, resources
-        try:
-            client.wait_for_workers(1, timeout=resources.worker_timeout)
-        except TimeoutError as error:
-            raise TransientError(f"The cluster had no workers for {resources.worker_timeout:g} s.") from error
-        found = sorted(client.scheduler_info(n_workers=-1)["workers"].items())[: resources.max_workers]
-        self.addresses = [address for address, _ in found]
-        self.workers = len(found)
-        self.threads = sum(worker["nthreads"] for _, worker in found)
-        own_limit = min(worker["memory_limit"] or MEMORY_LIMIT // (2 * len(found)) for _, worker in found)
-        self.memory = min(resources.memory_bytes or own_limit, own_limit)
+    def note_progress(self) -> None:
+        """Threads are never lost."""
 
-    def map(
-        self, function: Callable[..., Any], calls: Sequence[Sequence[Any]], homes: Sequence[int] | None = None
-    ) -> list[Handle]:
-        homes = range(len(calls)) if homes is None else homes
-        return [
-            self._submit(function, call, [self.addresses[home % self.workers]])
-            for call, home in zip(calls, homes, strict=True)
-        ]
+    def could_grow(self) -> bool:
+        return False
 
-    def gather(self, handles: Sequence[Handle]) -> list[Any]:
-        return self.client.gather(list(handles))
-
-    def run(
-        self, function: Callable[..., Any], calls: Sequence[Sequence[Any]], stage: Stage | None = None
-    ) -> list[Any]:
-        futures = [self._submit(function, call, self.addresses) for call in calls]
-        results = []
-        for done, future in enumerate(futures, 1):
-            results += self.gather([future])
-            if stage:
-                stage.advance(done / len(calls))
-        return results
-
-    def compute(self, collection: Any) -> None:
-        options = {"workers": self.addresses, "allow_other_workers": True, "priority": self.resources.priority}
-        self.gather(self.client.compute([collection], **options))
-
-    def _submit(self, function: Callable[..., Any], call: Sequence[Any], workers: list[str]) -> Handle:
-        key = f"dmapdist_{dask.utils.funcname(function).strip('_')}-{uuid.uuid4().hex}"
-        return self.client.submit(
-            function, *call, key=key, workers=workers, allow_other_workers=True, priority=self.resources.priority
-        )
+    def settle(self) -> None:
+        self._pool.shutdown(cancel_futures=True)
 
 
 @contextmanager
@@ -145,4 +130,8 @@ def open_runner(client: distributed.Client | None, resources: Resources) -> Iter
         return
     # Dask supplies the threads; BLAS adding its own would oversubscribe the cores.
     with ThreadpoolController().limit(limits=1, user_api="blas"):
-        yield Threads(resources)
+        threads = Threads(resources)
+        try:
+            yield threads
+        finally:
+            threads.settle()

@@ -1,32 +1,34 @@
 """``diffusion_map``: the whole job."""
 
 import os
-import tempfile
 import uuid
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import distributed
 import xarray as xr
+from dask.tokenize import tokenize
 
-from dmapdist.errors import InputError
-from dmapdist.operators.runner import Runner, open_runner
-from dmapdist.operators.staging import stage
-from dmapdist.pipeline.job import Job
-from dmapdist.pipeline.methods import choose_rider, fit_and_deliver
+from dmapdist.pipeline.alignment import align
+from dmapdist.pipeline.checkpoints import Checkpoints
+from dmapdist.pipeline.job import Fit, Job
+from dmapdist.pipeline.methods import Delivered, fit_and_deliver
+from dmapdist.pipeline.opening import open_job
 from dmapdist.pipeline.output import gather_result, store_result
+from dmapdist.pipeline.reference import Reference, open_reference
 from dmapdist.pipeline.settings import Period, Settings
-from dmapdist.pipeline.survey import survey_points
+from dmapdist.pipeline.warm_start import plan_warm_start
 from dmapdist.resources import Resources
 from dmapdist.storage.locations import Location
 from dmapdist.storage.points import Points
-from dmapdist.storage.publish import check_output, publishing
+from dmapdist.storage.publish import check_output, claim_output, publish
 from dmapdist.storage.result import open_result
-from dmapdist.storage.scratch import open_scratch
+from dmapdist.storage.scratch import Scratch
 from dmapdist.storage.sources import open_points, with_weights
+from dmapdist.storage.workspace import COMMIT, workspace_of
+from dmapdist.version import __version__
 
 
 def diffusion_map(
@@ -41,6 +43,7 @@ def diffusion_map(
     method: str = "auto",
     tol: float = 1e-4,
     min_cluster_size: int | None = None,
+    like: Any = None,
     seed: int = 0,
     max_products: int = 2000,
     output: str | os.PathLike[str] | None = None,
@@ -74,12 +77,16 @@ def diffusion_map(
         Each rate is within ``tol`` × the largest rate of the exact operator's.
     min_cluster_size
         Samples are set aside when fewer than this many hold half of a mode. 1 keeps them all.
+    like
+        An earlier result, or its path. The fit takes its ε, kernel and period where those are left at their
+        defaults, starts from it, and turns the new modes to match it.
     seed
         For the solvers' random starts.
     max_products
         The most kernel products for one solve, after which it is an error.
     output
         A Zarr path or URL. The workers write the result there, and the Dataset returned is lazy.
+        A run that is cut short resumes when it is called again with the same input, settings and output.
     overwrite
         Allow ``output`` to replace an earlier result.
     client
@@ -100,47 +107,77 @@ def diffusion_map(
     >>> diffusion_map(angles, n_modes=4, epsilon=0.05, period=2 * np.pi).rate.values.round(3)
     array([0.5, 0.5, 2. , 2. ])
     """
-    settings = Settings(n_modes, epsilon, alpha, period, kernel, method, tol, min_cluster_size, seed, max_products)
+    given = Settings(n_modes, epsilon, alpha, period, kernel, method, tol, min_cluster_size, seed, max_products)
     resources = resources or Resources()
     labelled = with_weights(points, weights) if isinstance(points, Points) else open_points(points, weights=weights)
-    target = None if output is None else Location.of(output, resources.storage_options)
-    if target:
+    reference = None if like is None else open_reference(like, resources)
+    settings, labelled = reference.pass_on(given, labelled) if reference else (given, labelled)
+    if output is None:
+        with open_job(labelled, settings, client, resources) as job:
+            # Without an output, checkpoints are good only against the loss of a worker.
+            place = None if job.runner.in_process else job.scratch.location / "checkpoint"
+            return _fit(job, given, reference, place, gather_result)
+
+    target = Location.of(output, resources.storage_options)
+    if not (workspace_of(target) / COMMIT).exists():
         check_output(target, overwrite)
-    with open_job(labelled, settings, client, resources, target) as job:
-        if target is None:
-            return fit_and_deliver(job, partial(gather_result, job))
-        with publishing(target, overwrite) as draft:
-            fit_and_deliver(job, partial(store_result, job, location=draft))
-    return open_result(target.url, storage_options=target.options)
+    with claim_output(target) as workspace, open_job(labelled, settings, client, resources, workspace) as job:
+
+        def store(job: Job, fit: Fit) -> Location:
+            store_result(job, fit, draft := workspace.new_draft())
+            return draft
+
+        def stored() -> xr.Dataset:
+            return open_result(target.url, storage_options=target.options)
+
+        fingerprint = _fingerprint(job, given)
+        if reference and reference.stands_if_unchanged and reference.result.attrs.get("fingerprint") == fingerprint:
+            return reference.result
+        # A run that died while publishing has already done this very job.
+        if not (workspace.inherited_commit and stored().attrs.get("fingerprint") == fingerprint):
+            check_output(target, overwrite)
+            publish(workspace, _fit(job, given, reference, workspace.checkpoint, store), target, overwrite)
+        return stored()
 
 
-@contextmanager
-def open_job(
-    points: Points, settings: Settings, client: distributed.Client | None, resources: Resources, output: Location | None
-) -> Iterator[Job]:
-    """Make the points readable by the workers, and survey them."""
-    if points.count <= settings.n_modes:
-        raise InputError(f"n_modes={settings.n_modes} needs more than that many samples, and there are {points.count}.")
-    with (
-        open_runner(client, resources) as runner,
-        open_scratch(_scratch_location(points, settings, runner, resources, output)) as scratch,
-    ):
-        points = points.resolved(runner.run)
-        if settings.period is None:
-            settings = replace(settings, period=points.period)
-        settings.periods(points.features)
-        staged = stage(points, runner, scratch)
-        survey = survey_points(runner, staged, settings.n_modes, choose_rider(settings, staged, runner.memory))
-        yield Job(settings, runner, scratch, points, staged, survey)
+def _fit(
+    job: Job,
+    given: Settings,
+    reference: Reference | None,
+    checkpoint_folder: Location | None,
+    deliver: Callable[[Job, Fit], Delivered],
+) -> Delivered:
+    """Solve and deliver, going on from the last checkpoint whenever the workers change."""
+    key = tokenize(_fingerprint(job, job.settings), __version__)
+    checkpoints = Checkpoints(checkpoint_folder, key)
+    abandoned: list[Scratch] = []
+
+    def finish(job: Job, fit: Fit) -> Delivered:
+        checkpoints.release()
+        attributes = fit.attributes | {"fingerprint": _fingerprint(job, given)}
+        if checkpoints.resumed_from:
+            attributes["resumed_from"] = checkpoints.resumed_from
+        fit = replace(fit, attributes=attributes)
+        return deliver(job, align(job, fit, reference) if reference else fit)
+
+    def attempt() -> Delivered:
+        while abandoned:
+            abandoned.pop().location.remove()
+        # Another attempt may partition differently, so a late task of this one must not meet its files.
+        scratch = job.scratch.subfolder(f"attempt-{uuid.uuid4().hex[:8]}")
+        abandoned.append(scratch)
+        current = replace(job, scratch=scratch, checkpoints=checkpoints, warm_start=plan_warm_start(job, reference))
+        checkpoints.begin_attempt()
+        try:
+            return fit_and_deliver(current, partial(finish, current))
+        finally:
+            checkpoints.release()
+            job.survey.rider_totals.clear()
+
+    return job.runner.survive(attempt)
 
 
-def _scratch_location(
-    points: Points, settings: Settings, runner: Runner, resources: Resources, output: Location | None
-) -> Location:
-    name = f"dmapdist-scratch-{uuid.uuid4().hex[:12]}"
-    if resources.scratch is not None:
-        return Location.of(resources.scratch, resources.storage_options) / name
-    if runner.in_process and points.count * 8 * (2 * points.features + settings.n_modes + 8) < runner.memory / 50:
-        return Location(f"memory://{name}")
-    # Every worker must reach the output, so its neighbourhood is shared.
-    return output.sibling(f".{name}") if output else Location.of(tempfile.gettempdir()) / name
+def _fingerprint(job: Job, settings: Settings) -> str:
+    """Of the points' content, whatever their chunks, and of the settings that bear on the answer."""
+    content = (job.survey.count, job.points.features, sum(job.survey.fingerprints) % 2**64)
+    return tokenize(content, vars(settings) | {"max_products": None})

@@ -1,7 +1,7 @@
 """What the stages of a fit share, and what a method hands back."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -11,8 +11,10 @@ from dmapdist.arrays import Array
 from dmapdist.errors import BandwidthError
 from dmapdist.operators.runner import Runner
 from dmapdist.pipeline.bandwidth import Profile, choose_epsilon, measure_profile
+from dmapdist.pipeline.checkpoints import Checkpoints
 from dmapdist.pipeline.settings import Settings
 from dmapdist.pipeline.survey import Survey
+from dmapdist.pipeline.warm_start import WarmStart
 from dmapdist.solvers.accuracy import SMALLEST_EIGENVALUE
 from dmapdist.storage.points import Points
 from dmapdist.storage.scratch import Scratch
@@ -30,6 +32,8 @@ class Job:
     points: Points
     """Without labels, and readable by every worker."""
     survey: Survey
+    checkpoints: Checkpoints = field(default_factory=Checkpoints)
+    warm_start: WarmStart | None = None
 
     @property
     def period(self) -> Array:
@@ -37,7 +41,7 @@ class Job:
 
     @property
     def pieces(self) -> list[slice]:
-        return self.points.pieces(self.runner.threads)
+        return self.survey.pieces
 
     @cached_property
     def profile(self) -> Profile:
@@ -76,6 +80,8 @@ class Fit:
     attributes: dict[str, Any]
     audit: Callable[[list[Any]], dict[str, Any]] | None = None
     """Turns every piece's evidence into attributes, or raises ``AuditMiss``."""
+    rotation: Array | None = None
+    """After ``like=``: the rows hold the eigenvectors times this matrix."""
 
 
 def signs_from_probes(at_probes: Array) -> Array:

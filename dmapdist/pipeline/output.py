@@ -21,7 +21,7 @@ from dmapdist.storage.schema import make_dataset, sample_dimension
 def gather_result(job: Job, fit: Fit) -> xr.Dataset:
     pieces, audit = _make_pieces(job, fit, None)
     rows = {name: np.concatenate([piece.pop(name) for piece in pieces]) for name in list(pieces[0])}
-    return make_dataset(job.labelled, _spectrum(job, fit) | rows, _attributes(job, fit) | audit).load()
+    return _dataset(job, fit, rows, audit).load()
 
 
 def store_result(job: Job, fit: Fit, location: Location) -> None:
@@ -31,7 +31,15 @@ def store_result(job: Job, fit: Fit, location: Location) -> None:
         "points": np.empty((0, job.points.features), job.points.dtype),
     }
     _, audit = _make_pieces(job, fit, create_rows(location, empty_rows, job.pieces, sample_dimension(job.labelled)))
-    write_summary(location, make_dataset(job.labelled, _spectrum(job, fit), _attributes(job, fit) | audit))
+    write_summary(location, _dataset(job, fit, {}, audit))
+
+
+def _dataset(job: Job, fit: Fit, rows: Rows, audit: dict[str, Any]) -> xr.Dataset:
+    result = make_dataset(job.labelled, _spectrum(job, fit) | rows, _attributes(job, fit) | audit)
+    if fit.rotation is not None:
+        meaning = {"long_name": "share of each eigenvector in each aligned mode", "units": "1"}
+        result["rotation"] = (("unaligned_mode", "mode"), fit.rotation, meaning)
+    return result
 
 
 def _spectrum(job: Job, fit: Fit) -> dict[str, Array]:

@@ -1,5 +1,7 @@
 """Steps shared by the methods whose vectors have a row per sample."""
 
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,7 +17,7 @@ from dmapdist.solvers.accuracy import lanczos_targets, sinkhorn_target
 from dmapdist.solvers.lanczos import Eigenproblem, Modes, lowest_modes
 from dmapdist.solvers.markov import Markov, make_markov
 from dmapdist.solvers.sinkhorn import normalise
-from dmapdist.solvers.space import Product
+from dmapdist.solvers.space import Observer, Product
 
 
 class Columns(NamedTuple):
@@ -26,15 +28,19 @@ class Columns(NamedTuple):
 
 
 def operator_weights(job: Job, layout: Layout, strays: Strays) -> Parts:
-    """Weights that sum to 1 without the strays."""
+    """Weights that sum to 1 without the strays. Every round of solves begins here."""
+    job.checkpoints.begin_round(job, layout, strays)
     kept = layout.space.map(_without, layout.weights, layout.rows, strays.rows)
     total = sum(layout.space.collect(np.sum, kept)) if len(strays.rows) else job.survey.total_weight
     return layout.space.map(normalised, kept, total)
 
 
 def solve_scaling(job: Job, space: Partitioned, kernel: Product, weights: Parts, start: Parts | None) -> Markov:
-    settings = job.settings
-    with stage("sinkhorn" if settings.alpha is None else "normalise") as progress:
+    settings, layout = job.settings, job.checkpoints.layout
+    if job.warm_start and layout and not job.checkpoints.resumed_from:
+        start = job.warm_start.scaling(layout, job.scratch, job.pieces, kernel, weights) or start
+    name = "sinkhorn" if settings.alpha is None else "normalise"
+    with _observed(job, name) as observe:
         scaling = normalise(
             space,
             kernel,
@@ -42,8 +48,8 @@ def solve_scaling(job: Job, space: Partitioned, kernel: Product, weights: Parts,
             settings.alpha,
             target=sinkhorn_target(settings.tol),
             max_products=settings.max_products,
-            start=start,
-            observe=lambda products, residual, target, _: progress.converge(products, residual, target),
+            start=job.checkpoints.take_start(name) or start,
+            observe=observe,
         )
     return make_markov(space, kernel, weights, scaling)
 
@@ -52,16 +58,18 @@ def solve_modes(
     job: Job, problem: Eigenproblem, dtype: type[np.floating], start: Parts | None, basis_blocks: int
 ) -> Modes:
     settings = job.settings
-    with stage("lanczos") as progress:
+    if job.warm_start:
+        start = job.warm_start.modes(problem, start) or start
+    with _observed(job, "lanczos") as observe:
         return lowest_modes(
             problem,
             settings.n_modes,
             lambda gaps: lanczos_targets(gaps, settings.tol, dtype),
             max_products=settings.max_products,
             seed=settings.seed,
-            start=start,
+            start=job.checkpoints.take_start("lanczos") or start,
             basis_blocks=basis_blocks,
-            observe=lambda products, residual, target, _: progress.converge(products, residual, target),
+            observe=observe,
         )
 
 
@@ -95,6 +103,18 @@ def finish_fit(
     arguments = [(boxes, ranges) for ranges in post_rows(layout, boxes, records, job.pieces)]
     attributes = {**attributes, **strays.attributes()}
     return Fit(epsilon, modes.gaps, modes.residuals, *histories, _rows_in_order, arguments, attributes)
+
+
+@contextmanager
+def _observed(job: Job, name: str) -> Iterator[Observer]:
+    """A solver's stage, whose steps are reported and offered as checkpoints."""
+    with stage(name) as progress, job.checkpoints.solving(name) as offer:
+
+        def observe(products: int, residual: float, target: float, iterate: Callable[[], Parts]) -> None:
+            offer(iterate, residual < 3 * target)
+            progress.converge(products, residual, target)
+
+        yield observe
 
 
 def _without(weights: Array, rows: Array, strays: Array) -> Array:

@@ -52,6 +52,7 @@ class Survey:
     """(Σw)² / Σw²."""
     low: Array
     high: Array
+    pieces: list[slice]
     fingerprints: list[int]
     """Of each piece."""
     sample: Sample
@@ -140,6 +141,7 @@ def survey_points(runner: Runner, points: Points, n_modes: int, rider: Rider | N
         1 / sum((piece.total_weight / total) ** 2 / piece.effective_count for piece in pieces),
         np.min([piece.low for piece in pieces], axis=0),
         np.max([piece.high for piece in pieces], axis=0),
+        [piece for run in runs for piece in run],
         [piece.fingerprint for piece in pieces],
         sample._replace(weights=sample.weights / total).take(generator.permutation(order)),
         share,

@@ -1,7 +1,10 @@
 """Paths and URLs, with the options that reach them."""
 
 import os
+import posixpath
 import re
+import uuid
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -42,9 +45,43 @@ class Location:
         self.filesystem.invalidate_cache()
         return self.filesystem.exists(self.path)
 
+    @property
+    def name(self) -> str:
+        return posixpath.basename(self.path)
+
+    def children(self) -> list[str]:
+        """The names directly inside, sorted. Nothing, for a file or a place that does not exist."""
+        self.filesystem.invalidate_cache()
+        try:
+            paths = [path.rstrip("/") for path in self.filesystem.ls(self.path, detail=False)]
+        except (FileNotFoundError, NotADirectoryError):
+            return []
+        return sorted({posixpath.basename(path) for path in paths if path != self.path.rstrip("/")})
+
+    def read(self) -> bytes | None:
+        try:
+            return self.filesystem.cat_file(self.path)
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+
+    def write(self, data: bytes | memoryview) -> None:
+        """Write a whole file. Neither a crash nor a second writer exposes half of one."""
+        if not self.is_local:
+            self.filesystem.pipe_file(self.path, bytes(data))
+            return
+        partial = f"{self.path}.{uuid.uuid4().hex}"
+        with open(partial, "wb") as file:
+            file.write(data)
+        os.replace(partial, self.path)
+
+    def make_folder(self) -> None:
+        if self.is_local:
+            os.makedirs(self.path, exist_ok=True)
+
     def remove(self) -> None:
-        if self.exists():
-            self.filesystem.rm(self.path, recursive=True)
+        with suppress(FileNotFoundError):
+            if self.exists():
+                self.filesystem.rm(self.path, recursive=True)
 
     def sibling(self, suffix: str) -> "Location":
         return Location(self.url + suffix, self.options)

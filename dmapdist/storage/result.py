@@ -2,19 +2,23 @@
 
 import os
 from dataclasses import dataclass
+from datetime import UTC, datetime
 from typing import Any
 
 import numpy as np
 import xarray as xr
 import zarr
 from zarr.codecs import BloscCodec, Crc32cCodec
+from zarr.storage import WrapperStore
 
 from dmapdist.arrays import Array
 from dmapdist.errors import InputError
 from dmapdist.storage.locations import Location
 from dmapdist.storage.schema import FORMAT_VERSION, make_variable
+from dmapdist.storage.workspace import read_commit, workspace_of
 
 _CHUNK_ROWS = 2**19
+DATED_FORMAT = "%Y-%m-%dT%H%M%SZ.zarr"
 # The others look like noise to a compressor, which would only cost time.
 _COMPRESSIBLE = {"weight", "stationary", "isolated"}
 
@@ -69,20 +73,63 @@ def is_result(location: Location) -> bool:
     return "dmapdist_version" in _root_attributes(location)
 
 
+def missing_chunks(location: Location) -> list[str]:
+    """The variables that lack some of their chunks."""
+    location.filesystem.invalidate_cache()
+    group = zarr.open_group(location.store(read_only=True), mode="r", use_consolidated=False)
+    return sorted(name for name, array in group.arrays() if array.size and array.nchunks_initialized < array.nchunks)
+
+
+def dated_results(folder: Location) -> list[Location]:
+    """The whole results that ``dmapdist refresh`` has put in a folder, oldest first."""
+    dated = (folder / name for name in folder.children() if date_of(name))
+    return [location for location in dated if is_result(location)]
+
+
+def date_of(name: str) -> datetime | None:
+    try:
+        return datetime.strptime(name, DATED_FORMAT).replace(tzinfo=UTC)
+    except ValueError:
+        return None
+
+
 def open_result(path: str | os.PathLike[str], *, storage_options: dict[str, Any] | None = None) -> xr.Dataset:
-    """Open a stored result lazily, after checking that it is complete."""
-    location = Location.of(path, storage_options)
-    attributes = _root_attributes(location)
-    if "dmapdist_version" not in attributes:
-        problem = "is not a complete dmapdist result" if location.exists() else "does not exist"
-        raise InputError(f"{location} {problem}.")
-    if attributes["format_version"] > FORMAT_VERSION:
-        raise InputError(f"{location} has format {attributes['format_version']}. Upgrade dmapdist to open it.")
-    store = location.store(read_only=True)
-    for name, array in zarr.open_group(store, mode="r", use_consolidated=False).arrays():
-        if array.size and array.nchunks_initialized < array.nchunks:
-            raise InputError(f"{location} is damaged: chunks of {name!r} are missing.")
-    return xr.open_zarr(store, consolidated=False, zarr_format=3)
+    """Open a stored result lazily, after checking that it is complete.
+
+    For a folder that ``dmapdist refresh`` fills, this is its latest result.
+    """
+    location = _find_result(Location.of(path, storage_options))
+    version = _root_attributes(location).get("format_version", FORMAT_VERSION)
+    if version > FORMAT_VERSION:
+        raise InputError(f"{location} has format {version}. Upgrade dmapdist to open it.")
+    if damaged := missing_chunks(location):
+        raise InputError(f"{location} is damaged: chunks of {damaged[0]!r} are missing.")
+    result = xr.open_zarr(_WholeResult(location.store(read_only=True)), consolidated=False, zarr_format=3)
+    result.encoding["source"] = str(location)
+    return result
+
+
+class _WholeResult(WrapperStore):
+    """A lazy Dataset may outlive its store, and Zarr would then read fill values."""
+
+    async def get(self, key: str, prototype: Any, byte_range: Any = None) -> Any:
+        value = await self._store.get(key, prototype, byte_range)
+        if value is None and not key.endswith("zarr.json"):
+            raise InputError(f"The chunk {key} is gone: the result was removed or replaced after it was opened.")
+        return value
+
+
+def _find_result(output: Location) -> Location:
+    if is_result(output):
+        return output
+    # A replacement that is under way, or was cut short, has its whole result still in the workspace.
+    if (commit := read_commit(workspace_of(output))) and is_result(commit.draft):
+        return commit.draft
+    if is_result(output):
+        return output
+    if dated := dated_results(output):
+        return dated[-1]
+    raise InputError(f"{output} {'is not a complete dmapdist result' if output.exists() else 'does not exist'}.")
 
 
 def _root_attributes(location: Location) -> dict[str, Any]:

@@ -1,9 +1,5 @@
 """Temporary files that tasks pass to one another: raw records, read back by range."""
 
-import os
-import uuid
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 
 import numpy as np
@@ -16,17 +12,13 @@ from dmapdist.storage.locations import Location
 class Scratch:
     location: Location
 
+    def subfolder(self, name: str) -> "Scratch":
+        folder = self.location / name
+        folder.make_folder()
+        return Scratch(folder)
+
     def write(self, name: str, records: Array) -> None:
-        """Write a whole file. A task that runs twice never exposes half of one."""
-        target = self.location / name
-        data = np.ascontiguousarray(records).reshape(-1).view(np.uint8).data
-        if not target.is_local:
-            target.filesystem.pipe_file(target.path, bytes(data))
-            return
-        partial = f"{target.path}.{uuid.uuid4().hex}"
-        with open(partial, "wb") as file:
-            file.write(data)
-        os.replace(partial, target.path)
+        (self.location / name).write(np.ascontiguousarray(records).reshape(-1).view(np.uint8).data)
 
     def read(self, name: str, dtype: np.dtype, start: int, stop: int) -> Array:
         source = self.location / name
@@ -34,14 +26,3 @@ class Scratch:
             return np.empty(0, dtype)
         span = {"start": int(start) * dtype.itemsize, "end": int(stop) * dtype.itemsize}
         return np.frombuffer(source.filesystem.cat_file(source.path, **span), dtype)
-
-
-@contextmanager
-def open_scratch(location: Location) -> Iterator[Scratch]:
-    """A new folder at ``location``, removed at the end."""
-    if location.is_local:
-        os.makedirs(location.path, mode=0o700)
-    try:
-        yield Scratch(location)
-    finally:
-        location.remove()

@@ -1,0 +1,76 @@
+"""Set a job up: workers, scratch space, readable points and their survey."""
+
+import hashlib
+import os
+import tempfile
+import uuid
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+
+import distributed
+
+from dmapdist.errors import InputError
+from dmapdist.operators.runner import Runner, open_runner
+from dmapdist.operators.staging import stage
+from dmapdist.pipeline.job import Job
+from dmapdist.pipeline.methods import choose_rider
+from dmapdist.pipeline.reach import require_readable, require_shared
+from dmapdist.pipeline.settings import Settings
+from dmapdist.pipeline.survey import survey_points
+from dmapdist.resources import Resources
+from dmapdist.storage.locations import Location
+from dmapdist.storage.points import Points
+from dmapdist.storage.scratch import Scratch
+from dmapdist.storage.workspace import SUFFIX, Workspace, open_workspace
+
+
+@contextmanager
+def open_job(
+    points: Points,
+    settings: Settings,
+    client: distributed.Client | None,
+    resources: Resources,
+    workspace: Workspace | None = None,
+) -> Iterator[Job]:
+    """``workspace`` is the output's, if there is one."""
+    if points.count <= settings.n_modes:
+        raise InputError(f"n_modes={settings.n_modes} needs more than that many samples, and there are {points.count}.")
+    scratch_bytes = points.count * 8 * (2 * points.features + settings.n_modes + 8)
+    with open_runner(client, resources) as runner, open_scratch(runner, resources, workspace, scratch_bytes) as scratch:
+        require_readable(runner, points)
+        labelled = runner.survive(lambda: points.resolved(runner.run))
+        if settings.period is None:
+            settings = replace(settings, period=labelled.period)
+        settings.periods(labelled.features)
+        staged = runner.survive(lambda: stage(labelled, runner, scratch))
+        rider = choose_rider(settings, staged, runner.memory)
+        survey = runner.survive(lambda: survey_points(runner, staged, settings.n_modes, rider))
+        yield Job(settings, runner, scratch, labelled, staged, survey)
+
+
+@contextmanager
+def open_scratch(runner: Runner, resources: Resources, workspace: Workspace | None, size: float) -> Iterator[Scratch]:
+    """Room for about ``size`` bytes that every worker reaches, as it does the output's ``workspace``."""
+    if workspace:
+        require_shared(runner, workspace.run, "output's", "Write to a shared disk or an object store.")
+    name = f"dmapdist-{uuid.uuid4().hex[:12]}"
+    with ExitStack() as cleanup:
+        if resources.scratch is None and runner.in_process and size < runner.memory / 50:
+            folder = Location(f"memory://{name}")
+            cleanup.callback(folder.remove)
+        elif resources.scratch is None and workspace:
+            folder = workspace.run
+        else:
+            if workspace:  # the next try then finds and removes what this one leaves
+                name = f"dmapdist-{hashlib.sha256(str(workspace.folder).encode()).hexdigest()[:12]}"
+            parent = Location.of(resources.scratch or tempfile.gettempdir(), resources.storage_options)
+            folder = cleanup.enter_context(open_workspace(parent / (name + SUFFIX), resumable=False)).run
+            if resources.scratch is None:
+                os.chmod(folder.path, 0o700)
+            require_shared(runner, folder, "scratch", "Name one that they share, with scratch= (--scratch).")
+        try:
+            yield Scratch(folder)
+        except BaseException:
+            runner.settle()  # or tasks still running would write after the clean-up
+            raise

@@ -1,0 +1,174 @@
+"""Faults at named steps, and the real processes and servers that suffer them."""
+
+import io
+import json
+import logging
+import multiprocessing
+import os
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import contextmanager, redirect_stdout, suppress
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+
+@contextmanager
+def at_step(step, action, occurrence=1):
+    """Call ``action`` when a log line that starts with ``step`` appears. Yields the lines so far."""
+    lines = []
+
+    class Trigger(logging.Handler):
+        def handle(self, record):
+            lines.append(record.getMessage())
+            if lines[-1].startswith(step) and sum(line.startswith(step) for line in lines) == occurrence:
+                action()
+
+    log, trigger = logging.getLogger("dmapdist"), Trigger()
+    level = log.level
+    log.addHandler(trigger)
+    log.setLevel(logging.DEBUG)
+    try:
+        yield lines
+    finally:
+        log.removeHandler(trigger)
+        log.setLevel(level)
+
+
+class Outcome(NamedTuple):
+    code: int
+    summary: dict | None
+
+
+class Process:
+    """The ``dmapdist`` command in a process of its own, which sends itself ``sent`` at a step.
+
+    It is forked from one that has imported the package, which saves seconds. ``setup`` runs in it first.
+    """
+
+    def __init__(self, *arguments, step="never", sent=signal.SIGKILL, occurrence=1, setup=None):
+        context = multiprocessing.get_context("forkserver")
+        context.set_forkserver_preload(["dmapdist.jobs", "s3fs"])
+        self._printed, sender = context.Pipe(duplex=False)
+        self._process = context.Process(
+            target=_command, args=([*map(str, arguments)], step, sent, occurrence, setup, sender)
+        )
+        self._process.start()
+        self.pid = self._process.pid
+
+    def wait(self, seconds=200):
+        self._process.join(seconds)
+        if self._process.is_alive():
+            self._process.kill()
+            raise TimeoutError
+        with suppress(EOFError):
+            if self._printed.poll():
+                return Outcome(self._process.exitcode, json.loads(self._printed.recv()))
+        return Outcome(self._process.exitcode, None)
+
+
+def _command(arguments, step, sent, occurrence, setup, sender):
+    from dmapdist.cli import main
+
+    if setup:
+        setup()
+    log = logging.getLogger("dmapdist")
+    with at_step(step, lambda: os.kill(os.getpid(), sent), occurrence), redirect_stdout(io.StringIO()) as printed:
+        log.setLevel = lambda _: None  # the command would turn off the lines that name the steps
+        sys.stderr = open(os.devnull, "w")  # noqa: SIM115
+        code = main([*arguments, "--json"])
+    sender.send(printed.getvalue())
+    sys.exit(code)
+
+
+def checkpoint_every_step():
+    """Small jobs end before a checkpoint is worth its cost."""
+    from dmapdist.pipeline import checkpoints
+
+    checkpoints.SHARE_OF_RUN = 1e9
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+def wait_until(condition, seconds=90):
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "timed out"
+        time.sleep(0.05)
+    return value
+
+
+def is_listening(port, host="127.0.0.1"):
+    with suppress(OSError), socket.create_connection((host, port), timeout=1):
+        return True
+    return False
+
+
+@contextmanager
+def background(*command, **options):
+    """A process and its children, ended on the way out. A failure shows what it printed."""
+    with tempfile.TemporaryFile() as printed:
+        process = subprocess.Popen(
+            [*map(str, command)], stdout=printed, stderr=printed, start_new_session=True, **options
+        )
+        try:
+            yield process
+        except BaseException:
+            printed.seek(0)
+            print(printed.read().decode(errors="replace")[-4000:])
+            raise
+        finally:
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+            process.wait()
+
+
+def s3_options(host, port):
+    return {"key": "test", "secret": "not-a-secret", "endpoint_url": f"http://{host}:{port}"}
+
+
+@contextmanager
+def s3_server():
+    """A moto server on loopback with the bucket ``bucket``. Yields the options that reach it."""
+    import s3fs
+
+    port = free_port()
+    with background(sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", port):
+        wait_until(lambda: is_listening(port))
+        s3fs.S3FileSystem(**s3_options("127.0.0.1", port)).mkdir("bucket")
+        yield s3_options("127.0.0.1", port)
+
+
+def write_job(path, **content):
+    """A job file. JSON's strings, numbers and lists are valid TOML."""
+
+    def lines(table, prefix):
+        yield from (f"{key} = {_toml(value)}" for key, value in table.items() if not isinstance(value, dict))
+        for key, value in table.items():
+            if isinstance(value, dict):
+                yield f"[{prefix}{key}]"
+                yield from lines(value, f"{prefix}{key}.")
+
+    Path(path).write_text("\n".join(lines(content, "")) + "\n", encoding="utf-8")
+    return str(path)
+
+
+def _toml(value):
+    return json.dumps(value, default=str)
+
+
+def assert_same_answer(result, expected):
+    """For modes with well-separated rates, at the default ``tol``."""
+    np.testing.assert_allclose(result.rate, expected.rate, atol=1e-4 * float(expected.rate.max()), rtol=0)
+    errors = (result.eigenvector - expected.eigenvector).values
+    assert np.sqrt(expected.stationary.values @ errors**2).max() < 0.01
+    np.testing.assert_array_equal(result.isolated, expected.isolated)
+    np.testing.assert_array_equal(result.points, expected.points)
