@@ -119,7 +119,7 @@ class Strays:
     def _detached(
         self, kernel: Gaussian, suspects: Suspects, escape_below: float
     ) -> Callable[[int], tuple[Array, Array]]:
-        suspects, matrix = suspects.most_suspect(self.most_suspects), None
+        suspects, matrix = suspects.take(suspects.staying >= self.least_staying).most_suspect(self.most_suspects), None
         rough = kernel._replace(floor=1e-12, precision=1e-6)
         while len(suspects.rows) and (matrix := sparse_matrix(rough, suspects.points, 3e8)) is None:
             suspects = suspects.most_suspect(len(suspects.rows) // 2)
