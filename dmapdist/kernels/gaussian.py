@@ -13,7 +13,7 @@ import scipy.sparse
 
 from dmapdist.arrays import Array
 from dmapdist.kernels.jit import helper, jit
-from dmapdist.kernels.simd import VECTOR_BYTES, exp2, multiply_4x2, multiply_8x1
+from dmapdist.kernels.simd import VECTOR_BYTES, exp2, multiply
 from dmapdist.kernels.tiling import TILE, Tiles, sort_into_tiles, wrap
 
 _CHUNK = 256
@@ -201,19 +201,6 @@ def _run(kernel: Gaussian, rows: Tiles, columns: Array, strips: Strips, *vectors
 
 
 @helper
-def _multiply(c: Array, a: Array, row_stride: int, depth_stride: int, b: Array, height: int, depth: int) -> None:
-    """c = a b, for a height that is a multiple of 8 and a width of whole machine vectors."""
-    width, lanes = b.shape[1], VECTOR_BYTES // b.itemsize
-    paired = width - width % (2 * lanes)
-    for j in range(0, paired, 2 * lanes):
-        for i in range(0, height, 4):
-            multiply_4x2(c, (i * width + j, width), a, (i * row_stride, row_stride, depth_stride), b, (j, width), depth)
-    for i in range(0, height if paired < width else 0, 8):
-        at = (i * row_stride, row_stride, depth_stride)
-        multiply_8x1(c, (i * width + paired, width), a, at, b, (paired, width), depth)
-
-
-@helper
 def _nearest_image(difference: float, period: float) -> float:
     return difference - period * np.rint(difference / period) if period > 0 else difference
 
@@ -305,7 +292,7 @@ def _expanded_entries(
                 right[line, axis] = value
                 norm += value * value
         right[line, features], right[line, features + 1] = 1.0, -norm
-    _multiply(entries, right, features + 2, 1, left, (len(entries) + 7) // 8 * 8, features + 2)
+    multiply(entries, right, features + 2, 1, left, (len(entries) + 7) // 8 * 8, features + 2)
     flat, zero = entries.reshape(entries.size), lowest - lowest
     for i in range(len(flat)):
         exponent = flat[i]
@@ -381,9 +368,9 @@ def _apply_chunk(
             j = index[line]
             for k in range(width):
                 chunk_in[line, k] = on_columns[j, k]
-        _multiply(tile_out, entries, 1, TILE, chunk_in, TILE, count)
+        multiply(tile_out, entries, 1, TILE, chunk_in, TILE, count)
         if len(to_columns):
-            _multiply(chunk_out, entries, TILE, 1, tile_in, (count + 7) // 8 * 8, TILE)
+            multiply(chunk_out, entries, TILE, 1, tile_in, (count + 7) // 8 * 8, TILE)
     for i in range(min(TILE, len(to_rows) - start)):
         for k in range(width):
             to_rows[start + i, k] += tile_out[i, k]

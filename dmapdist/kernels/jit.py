@@ -1,7 +1,7 @@
 """The one place that sets numba's options.
 
-numba's cache misses edits to a callee in another file, so compiled functions that call one another
-share a file.
+numba's cache misses edits to a callee in another file. After editing a ``helper`` that another file
+imports, delete the ``__pycache__`` folders.
 """
 
 from collections.abc import Callable

@@ -1,7 +1,6 @@
 """Vector arithmetic that numba's loops do not reach by themselves, as portable LLVM instructions.
 
 A tile's matrix products are too small for BLAS, which spends as long repacking them as multiplying.
-After editing this file, delete numba's cache: it does not notice changes here.
 """
 
 import math
@@ -11,6 +10,9 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
+
+from dmapdist.arrays import Array
+from dmapdist.kernels.jit import helper
 
 VECTOR_BYTES = 32
 
@@ -102,7 +104,7 @@ _PAIR, _TRIPLE = types.UniTuple(types.intp, 2), types.UniTuple(types.intp, 3)
 
 def _block_product(height: int, vectors: int) -> Any:
     @intrinsic
-    def multiply(_context: Any, c: Any, c_at: Any, a: Any, a_at: Any, b: Any, b_at: Any, depth: Any) -> Any:
+    def product(_context: Any, c: Any, c_at: Any, a: Any, a_at: Any, b: Any, b_at: Any, depth: Any) -> Any:
         """c[i, :] = Σ_k a[i, k] b[k, :], for ``height`` rows of ``vectors`` machine vectors."""
 
         def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
@@ -118,7 +120,7 @@ def _block_product(height: int, vectors: int) -> Any:
 
         return types.void(c, _PAIR, a, _TRIPLE, b, _PAIR, types.intp), generate
 
-    return multiply
+    return product
 
 
 def _row_sum(vectors: int) -> Any:
@@ -165,5 +167,20 @@ def _outer_update(vectors: int) -> Any:
 exp2: Any = _exp2
 multiply_4x2, multiply_8x1 = _block_product(4, 2), _block_product(8, 1)
 multiply_1x1, multiply_1x4 = _block_product(1, 1), _block_product(1, 4)
-sum_rows_1, sum_rows_2, sum_rows_6 = _row_sum(1), _row_sum(2), _row_sum(6)
+sum_rows_2, sum_rows_4, sum_rows_6 = _row_sum(2), _row_sum(4), _row_sum(6)
 add_outer_2, add_outer_4 = _outer_update(2), _outer_update(4)
+
+
+@helper
+def multiply(c: Array, a: Array, row_stride: int, depth_stride: int, b: Array, height: int, depth: int) -> None:
+    """c = a b, for a height that is a multiple of 8 and a width of whole machine vectors."""
+    width, lanes = b.shape[1], VECTOR_BYTES // b.itemsize
+    paired = width - width % (2 * lanes)
+    for j in range(0, paired, 2 * lanes):
+        for i in range(0, height, 4):
+            multiply_4x2(c, (i * width + j, width), a, (i * row_stride, row_stride, depth_stride), b, (j, width), depth)
+    for i in range(0, height if paired < width else 0, 8):
+        at = (i * row_stride, row_stride, depth_stride)
+        multiply_8x1(c, (i * width + paired, width), a, at, b, (paired, width), depth)
+
+

@@ -56,7 +56,7 @@ def gather_groups(points: Array, radius: float, largest: int) -> Array:
 
 
 @helper
-def _squared_distance(a: Array, i: int, b: Array, j: int) -> float:
+def squared_distance(a: Array, i: int, b: Array, j: int) -> float:
     total = 0.0
     for axis in range(a.shape[1]):
         total += (np.float64(a[i, axis]) - b[j, axis]) ** 2
@@ -71,7 +71,7 @@ def _bound(points: Array, centres: Array, radii: Array) -> None:
             for axis in range(points.shape[1]):
                 centres[tile, axis] += points[i, axis] / (stop - start)
         for i in range(start, stop):
-            radii[tile] = max(radii[tile], _squared_distance(points, i, centres, tile))
+            radii[tile] = max(radii[tile], squared_distance(points, i, centres, tile))
         radii[tile] = np.sqrt(radii[tile])
 
 
@@ -84,7 +84,7 @@ def _project(points: Array, order: Array, start: int, stop: int, keys: Array, wo
     for _ in range(2):
         first, farthest = second, -1.0
         for i in range(start, stop, 2 * step):
-            distance = _squared_distance(points, order[i], points, first)
+            distance = squared_distance(points, order[i], points, first)
             if distance > farthest:
                 second, farthest = order[i], distance
     for axis in range(features):
@@ -161,7 +161,7 @@ def _follow_leaders(points: Array, squared_radius: float, largest: int, labels: 
         for i in range(start, min(start + largest, len(points))):
             nearest, least = count, squared_radius
             for leader in range(count):
-                distance = _squared_distance(points, i, points, leaders[leader])
+                distance = squared_distance(points, i, points, leaders[leader])
                 if distance <= least:
                     nearest, least = leader, distance
             if nearest == count:

@@ -14,6 +14,7 @@ from scipy.sparse import csr_array, diags_array
 from dmapdist.arrays import Array
 from dmapdist.errors import ConvergenceError
 from dmapdist.kernels.gaussian import Gaussian, sparse_matrix
+from dmapdist.kernels.graph import multiply
 from dmapdist.kernels.tiling import TILE, Tiles, gather_groups
 from dmapdist.operators.partitioned import Partitioned, Parts
 from dmapdist.operators.runner import Handle
@@ -64,12 +65,13 @@ class Coarse:
     def correction(self, stationary: Parts, dtype: type[np.floating]) -> Product:
         """r ↦ r + the coarse operator's inverse, less the identity, on the groups' averages of r."""
         space = self.space
-        restrict = space.map(_restriction, self.labels, self.spans, stationary, dtype)
+        root = space.map(_root, stationary, dtype)
+        restrict = space.map(_restriction, self.labels, self.spans, root)
 
         def correct(residual: Parts) -> Parts:
-            restricted = space.map(csr_array.dot, restrict, residual)
+            restricted = space.map(multiply, restrict, residual)
             (solved,) = space.runner.map(_solve, [(self.modes, restricted.handles)])
-            return space.map(_add_correction, residual, restrict, solved, self.spans)
+            return space.map(_add_correction, residual, root, solved, self.spans, self.labels)
 
         return correct
 
@@ -105,15 +107,19 @@ def pilot_on_groups(
     space: Partitioned, groups: Parts, kernel: Gaussian, alpha: float | None, n_modes: int, memory: float
 ) -> Pilot | None:
     """None if the centres' kernel needs more than ``memory`` bytes."""
-    runner, ends = space.runner, np.cumsum(space.collect(_count, groups))
+    runner, spans = space.runner, spans_of(space.collect(_count, groups))
     (model,) = runner.map(_solve_model, [(groups.handles, kernel, alpha, n_modes, memory)])
     (summary,) = runner.gather(runner.map(_summarise, [(model,)]))
     if summary is None:
         return None
-    spans = Parts([slice(int(start), int(stop)) for start, stop in zip([0, *ends], ends, strict=False)])
     u, modes = runner.map(getitem, [(model, 0), (model, 1)], [0, 0])
     coarse = Coarse(space, space.map(getitem, groups, 0), spans, modes)
     return Pilot(coarse, space.map(_or_one, coarse.spread(u)), *summary)
+
+
+def spans_of(counts: list[int]) -> Parts:
+    """Each partition's slice, when items are numbered through all of them."""
+    return Parts([slice(int(stop - count), int(stop)) for count, stop in zip(counts, np.cumsum(counts), strict=True)])
 
 
 def make_groups(points: Array, weights: Array, labels: Array, radius: float) -> Groups:
@@ -176,13 +182,17 @@ def _or_one(values: Array) -> Array:
 
 
 def _start(values: Array, stationary: Array, dtype: type[np.floating]) -> Array:
-    return values * np.sqrt(stationary).astype(dtype)
+    return values * _root(stationary, dtype)
 
 
-def _restriction(labels: Array, span: slice, stationary: Array, dtype: type[np.floating]) -> csr_array:
+def _root(stationary: Array, dtype: type[np.floating]) -> Array:
+    return np.sqrt(stationary).astype(dtype)
+
+
+def _restriction(labels: Array, span: slice, root: Array) -> csr_array:
     count = span.stop - span.start
     rows = np.flatnonzero(labels < count).astype(np.int32)
-    return csr_array((np.sqrt(stationary[rows, 0]).astype(dtype), (labels[rows], rows)), shape=(count, len(labels)))
+    return csr_array((root[rows, 0], (labels[rows], rows)), shape=(count, len(labels)))
 
 
 def _solve(modes: GraphModes, parts: list[Array]) -> Array:
@@ -190,7 +200,8 @@ def _solve(modes: GraphModes, parts: list[Array]) -> Array:
     return (modes.inverse.solve(right) - right / modes.stationary).astype(parts[0].dtype)
 
 
-def _add_correction(residual: Array, restrict: csr_array, solved: Array, span: slice) -> Array:
-    corrected = restrict.T @ solved[span]
+def _add_correction(residual: Array, root: Array, solved: Array, span: slice, labels: Array) -> Array:
+    corrected = _spread(solved, span, labels)
+    corrected *= root
     corrected += residual
     return corrected

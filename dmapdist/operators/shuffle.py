@@ -75,6 +75,8 @@ def plan_splits(sample: Array, counts: Array, partitions: int) -> Split | None:
     keys = sample @ direction
     threshold = float(np.quantile(keys, partitions // 2 / partitions, weights=counts, method="inverted_cdf"))
     below = keys <= threshold
+    # Between two keys, so that rounding cannot send copies of a point different ways.
+    threshold = (threshold + keys[~below].min()) / 2 if not below.all() else np.inf
     return Split(
         direction,
         threshold,

@@ -1,11 +1,13 @@
 """Rough modes of a Markov chain that fits in memory, with an approximate inverse of its Laplacian."""
 
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 from scipy.sparse import csr_array, diags_array
 
 from dmapdist.arrays import Array
+from dmapdist.kernels.graph import compact, multiply
 from dmapdist.solvers.lanczos import Eigenproblem, lowest_modes
 from dmapdist.solvers.multigrid import Multigrid, build_multigrid, laplacian, without_diagonal
 from dmapdist.solvers.space import InMemory
@@ -29,9 +31,9 @@ def graph_modes(flows: csr_array, n_modes: int) -> GraphModes:
     flows, stationary = without_diagonal(flows / stationary.sum()), stationary / stationary.sum()
     root = np.sqrt(stationary)[:, None]
     side = diags_array(1 / root[:, 0])
-    matrix = (side @ laplacian(flows, np.zeros_like(stationary)) @ side).tocsr()
+    matrix = compact(side @ laplacian(flows, np.zeros_like(stationary)) @ side)
     inverse = build_multigrid(flows, 1e-9 * stationary)
-    problem = Eigenproblem(InMemory(), matrix.dot, root, lambda residual: root * inverse.solve(root * residual))
+    problem = Eigenproblem(InMemory(), partial(multiply, matrix), root, lambda residual: root * inverse.solve(root * residual))
     modes = lowest_modes(problem, n_modes, _rough_targets, max_products=200, seed=0)
     inverse = build_multigrid(flows, max(0.05 * modes.gaps.max(), 1e-9) * stationary)
     return GraphModes(modes.gaps, modes.vectors / root, stationary[:, None], inverse)

@@ -23,6 +23,9 @@ from dmapdist.arrays import Array
 from dmapdist.errors import ConvergenceError
 from dmapdist.solvers.space import Observer, Product, Space, Tall, combine, inner_products, squared_norms
 
+# How far a preconditioner may fall short of L⁻¹ before the error estimate becomes optimistic.
+_PRECONDITIONER_SLACK = 16
+
 Targets = Callable[[Array], tuple[Array, Array]]
 """From the wanted eigenvalues of L to the error and the residual allowed in each."""
 
@@ -95,7 +98,16 @@ def lowest_modes(
 
         block = space.map(combine, basis + images, np.vstack([-ritz * gaps, ritz]))
         residuals = np.sqrt(np.sum(space.collect(squared_norms, block), axis=0))
-        errors = _error_bounds(gaps, residuals, n_modes)
+        # A preconditioner can drown the residual in magnified rounding; plain steps then get things moving.
+        stalled = len(history) > 8 and min(history[-4:]) > 0.7 * min(history[:-4])
+        effective = residuals
+        if problem.precondition and not (stalled and len(history) % 2):
+            block, plain = problem.precondition(block), block
+            # A residual's rough part barely moves an eigenvalue, and rᵀ L⁻¹ r weighs it accordingly.
+            energies = np.abs(np.diag(inner_products(space, [plain], block)))
+            effective = np.minimum(residuals, np.sqrt(_PRECONDITIONER_SLACK * max(gaps[-1], 1e-9) * energies))
+            del plain
+        errors = _error_bounds(gaps, effective, n_modes)
         allowed_error, allowed_residual = targets(gaps[:n_modes])
         wanted = residuals[:n_modes]
         unconverged = (errors > allowed_error) | (wanted > allowed_residual)
@@ -121,10 +133,6 @@ def lowest_modes(
         previous = ritz[:, active]
         if not active.all():
             block = space.map(np.compress, active, block, 1)
-        # A preconditioner can drown the residual in magnified rounding; plain steps then get things moving.
-        stalled = len(history) > 8 and min(history[-4:]) > 0.7 * min(history[:-4])
-        if problem.precondition and not (stalled and len(history) % 2):
-            block = problem.precondition(block)
 
     vectors, images = (space.map(combine, blocks, ritz) if basis else None for blocks in (basis, images))  # type: ignore[assignment]
     return Modes(gaps[:n_modes], residuals[:n_modes], errors, vectors, images, history)

@@ -12,10 +12,11 @@ import scipy.sparse
 from scipy.sparse import csr_array
 
 from dmapdist.arrays import Array
-from dmapdist.kernels.graph import aggregate, multiply
+from dmapdist.kernels.graph import aggregate, compact, multiply
 
 _DIRECT_SIZE = 400
 _DAMPING = 0.75
+_LARGEST_AGGREGATE = 8
 
 
 class Level(NamedTuple):
@@ -53,11 +54,11 @@ class Multigrid(NamedTuple):
 
 def laplacian(flows: csr_array, shift: Array) -> csr_array:
     """diag(row sums + shift) − flows, for flows with an empty diagonal."""
-    return (scipy.sparse.diags_array(flows.sum(axis=1) + shift) - flows).tocsr()
+    return compact(scipy.sparse.diags_array(flows.sum(axis=1) + shift) - flows)
 
 
 def without_diagonal(matrix: csr_array) -> csr_array:
-    return (matrix - scipy.sparse.diags_array(matrix.diagonal())).tocsr()
+    return compact(matrix - scipy.sparse.diags_array(matrix.diagonal()))
 
 
 def build_multigrid(flows: csr_array, shift: Array) -> Multigrid:
@@ -66,10 +67,10 @@ def build_multigrid(flows: csr_array, shift: Array) -> Multigrid:
     while len(shift) > _DIRECT_SIZE:
         matrix = laplacian(flows, shift)
         # Smoothing alone settles a node that its shift dominates, so it joins no aggregate.
-        labels = aggregate(flows, matrix.diagonal() > 2 * shift)
+        labels = aggregate(flows, matrix.diagonal() > 2 * shift, _LARGEST_AGGREGATE)
         members = np.flatnonzero(labels >= 0)
         prolong = csr_array((np.ones(len(members)), (members, labels[members])), shape=(len(shift), labels.max() + 1))
-        restrict = prolong.T.tocsr()
+        prolong, restrict = compact(prolong), compact(prolong.T)
         levels.append(Level(matrix, _DAMPING / matrix.diagonal()[:, None], restrict, prolong))
         shift = restrict @ (shift + flows @ (labels < 0))
         flows = without_diagonal(restrict @ flows @ prolong)

@@ -1,0 +1,163 @@
+"""The nearest neighbours of partitioned queries among partitioned points.
+
+Each query searches its own partition, then goes to the others that have a cell within its reach. The
+effort is calibrated against exact answers for a few probes.
+"""
+
+from dataclasses import dataclass
+from operator import getitem
+from typing import NamedTuple
+
+import numpy as np
+
+from dmapdist.arrays import Array
+from dmapdist.kernels.neighbors import Cells, Effort, Found, cells_within, search_away, search_home
+from dmapdist.operators.partitioned import Partitioned, Parts
+from dmapdist.operators.runner import Handle
+
+EVERY_CELL = 2**30
+EXACT = Effort(1.0, EVERY_CELL)
+_REACHES = (0.03, 0.06, 0.09, 0.12, 0.15, 0.18, 0.22, 0.27, 0.33, 0.4, 0.5, 0.7)
+# (points scanned per query, the recall that is enough once it costs that many)
+_ENOUGH = ((0, 0.9995), (4_000, 0.995), (15_000, 0.985), (40_000, 0.97))
+# A search is exact if it compares no more pairs than this, so that small results do not depend on partitions.
+_EXACT_PAIRS = 5e8
+
+
+class _Directory(NamedTuple):
+    """Every partition's cell centres."""
+
+    centres: Array
+    owners: Array
+
+
+class _Visit(NamedTuple):
+    queries: Array
+    reach: Array
+    bound: Array
+
+
+@dataclass(frozen=True)
+class Index:
+    space: Partitioned
+    cells: Parts
+    """None for a partition without points."""
+    firsts: list[int]
+    """Each partition's first number, when points are numbered through all of them."""
+    directory: Handle
+
+    @classmethod
+    def of(cls, space: Partitioned, cells: Parts, firsts: list[int]) -> "Index":
+        (directory,) = space.runner.map(_directory, [(space.map(_centres, cells).handles,)])
+        return cls(space, cells, firsts, directory)
+
+    def search(self, queries: Parts, count: int, effort: Effort) -> Parts:
+        """Per partition, the ``Found`` of its queries, which must be in a compact order, and the points scanned."""
+        space, runner, numbers = self.space, self.space.runner, range(self.space.count)
+        home = space.map(_search_home, self.cells, queries, count, effort, Parts(self.firsts))
+        routes = space.map(_routes, self.directory, self.cells, queries, home, effort, space.numbers, space.count)
+        sizes = np.array(space.collect(_sizes, routes))
+        trips = [(p, q) for p in numbers for q in numbers if sizes[p, q]]
+        calls = [(queries.handles[p], home.handles[p], routes.handles[p], q) for p, q in trips]
+        visits = runner.map(_visit, calls, [p for p, _ in trips])
+        searches = [(self.cells.handles[q], visit, count, effort, self.firsts[q]) for (_, q), visit in zip(trips, visits, strict=True)]
+        answers = runner.map(_search_away, searches, [q for _, q in trips])
+        returned = [[[q, answer] for (sender, q), answer in zip(trips, answers, strict=True) if sender == p] for p in numbers]
+        return space.map(_merge, home, routes, Parts(returned))
+
+    def search_probes(self, probes: Parts, count: int, reach: float) -> tuple[Array, float]:
+        """Squared distances for a few scattered queries, and the mean number of points scanned."""
+        parts = self.space.runner.gather(self.search(probes, count, Effort(reach, EVERY_CELL)).handles)
+        squared = np.concatenate([found.squared for found, _ in parts])
+        return squared, sum(scanned for _, scanned in parts) / len(squared)
+
+    def calibrate(self, probes: Parts, count: int, queries: int) -> Effort:
+        """The least effort that finds enough of the probes' neighbours."""
+        exact, scanned = self.search_probes(probes, count, EXACT.reach)
+        if scanned * queries <= _EXACT_PAIRS:
+            return EXACT
+        low, high, chosen = 0, len(_REACHES), (EXACT.reach, scanned)
+        while low < high:
+            middle = (low + high) // 2
+            squared, scanned = self.search_probes(probes, count, _REACHES[middle])
+            if recall(squared, exact) >= min(enough for cost, enough in _ENOUGH if scanned >= cost):
+                high, chosen = middle, (_REACHES[middle], scanned)
+            else:
+                low = middle + 1
+        return Effort(chosen[0], int(384 + chosen[1] / 16))
+
+
+def recall(squared: Array, exact: Array) -> float:
+    """The share of true neighbours found, not counting the query itself. A tie counts as found."""
+    wanted = np.isfinite(exact) & (exact > 0)
+    return float(((squared > 0) & (squared <= exact[:, -1:] * (1 + 1e-5)) & wanted).sum() / max(wanted.sum(), 1))
+
+
+def _centres(cells: Cells | None) -> Array | None:
+    return cells and cells.centres
+
+
+def _directory(parts: list[Array | None]) -> _Directory:
+    owners = np.repeat(np.arange(len(parts)), [0 if part is None else len(part) for part in parts])
+    return _Directory(np.concatenate([part for part in parts if part is not None]), owners)
+
+
+def _numbered(found: Found, first: int) -> Found:
+    return Found(np.where(found.index < 0, -1, found.index.astype(np.int64) + first), found.squared)
+
+
+def _search_home(cells: Cells | None, queries: Array, count: int, effort: Effort, first: int) -> tuple[Found, Array, int]:
+    if cells is None:
+        shape = len(queries), count
+        return Found(np.full(shape, -1), np.full(shape, np.inf)), np.full(len(queries), np.inf), 0
+    found, reach, scanned = search_home(cells, queries, count, effort)
+    if effort.reach >= 1:
+        # Cells are Voronoi cells only within a partition, so this one's centres bound nothing elsewhere.
+        reach = np.full(len(queries), np.inf)
+    return _numbered(found, first), reach, scanned
+
+
+def _routes(
+    directory: _Directory, cells: Cells | None, queries: Array, home: tuple, effort: Effort, number: int, partitions: int
+) -> list[Array]:
+    """The queries that must visit each partition."""
+    foreign = directory.owners != number
+    wanted = np.zeros((partitions, len(queries)), bool)
+    if cells is None or effort.reach >= 1:
+        wanted[np.unique(directory.owners[foreign])] = True
+    elif foreign.any():
+        centres, owners = directory.centres[foreign], directory.owners[foreign]
+        for start in range(0, len(queries), 2**16):
+            rows = slice(start, start + 2**16)
+            query, cell = cells_within(queries[rows], centres, cells.scale, home[1][rows], effort.cells // 2)
+            wanted[owners[cell], start + query] = True
+    return [np.flatnonzero(mask) for mask in wanted]
+
+
+def _sizes(routes: list[Array]) -> list[int]:
+    return [len(route) for route in routes]
+
+
+def _visit(queries: Array, home: tuple, routes: list[Array], partition: int) -> _Visit:
+    rows = routes[partition]
+    return _Visit(queries[rows], home[1][rows], home[0].squared[rows, -1])
+
+
+def _search_away(cells: Cells, visit: _Visit, count: int, effort: Effort, first: int) -> tuple[Array, Found, int]:
+    found, scanned = search_away(cells, *visit, count, effort)
+    improved = np.flatnonzero(found.index[:, 0] >= 0)
+    return improved, _numbered(Found(found.index[improved], found.squared[improved]), first), scanned
+
+
+def _merge(home: tuple, routes: list[Array], answers: list[tuple[int, tuple[Array, Found, int]]]) -> tuple[Found, int]:
+    found, _, total = home
+    index, squared = (part.copy() for part in found) if answers else found
+    for partition, (improved, more, scanned) in answers:
+        rows = routes[partition][improved]
+        index[rows], squared[rows] = Found(index[rows], squared[rows]).merged(more)
+        total += scanned
+    return Found(index, squared), total
+
+
+def found_only(space: Partitioned, searched: Parts) -> Parts:
+    return space.map(getitem, searched, 0)
