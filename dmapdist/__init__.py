@@ -12,6 +12,7 @@ from dmapdist.errors import (
     SettingsError,
     TransientError,
 )
+from dmapdist.kernel_types import AdaptiveKernel, AutoKernel, GaussianKernel, RadialKernel, VariableKernel
 from dmapdist.resources import Resources
 from dmapdist.version import __version__
 
@@ -35,14 +36,19 @@ _LAZY = {
 
 # Without the interfaces, so that ``import *`` needs none of the optional extras.
 __all__ = [
+    "AdaptiveKernel",
+    "AutoKernel",
     "BandwidthError",
     "ConvergenceError",
     "DmapError",
+    "GaussianKernel",
     "InputError",
+    "RadialKernel",
     "ResourceError",
     "Resources",
     "SettingsError",
     "TransientError",
+    "VariableKernel",
     "__version__",
     "diffusion_map",
     "extend",

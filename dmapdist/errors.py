@@ -26,6 +26,11 @@ class SettingsError(DmapError, ValueError):
 class BandwidthError(InputError):
     """ε does not suit the data."""
 
+    def __init__(self, message: str, suggested: float | None = None) -> None:
+        super().__init__(message)
+        self.suggested = suggested
+        """An ε to try instead."""
+
 
 class ResourceError(DmapError):
     """The job does not fit its memory budget."""

@@ -32,7 +32,7 @@ def add_settings_options(parser: argparse.ArgumentParser) -> None:
         "--period", type=period, nargs="+", action="extend", metavar="P",
         help="one period for all features, or one each: a number, a multiple of pi such as 2pi, or none",
     )  # fmt: skip
-    group.add_argument("--kernel", help="auto or gaussian (default: auto)")
+    group.add_argument("--kernel", help="auto, gaussian, adaptive or variable (default: auto)")
     group.add_argument("--method", help="auto, blocks or grid (default: auto)")
     group.add_argument("--tol", type=float, help="error allowed in each rate, relative to the largest (default: 1e-4)")
     group.add_argument("--min-cluster-size", type=int, metavar="N", help="set aside smaller stray groups; 1 keeps all")

@@ -123,7 +123,7 @@ def apply_strips(
     return to_rows, to_columns
 
 
-def _strip_columns(strips: Strips) -> Array:
+def strip_columns(strips: Strips) -> Array:
     """The column of every line of every strip."""
     lengths = strips.runs[:, 1] - strips.runs[:, 0]
     return np.repeat(strips.runs[:, 0] - np.cumsum(lengths) + lengths, lengths) + np.arange(lengths.sum())
@@ -143,7 +143,7 @@ def sparse_matrix(kernel: Gaussian, points: Array, memory: float) -> scipy.spars
     found = np.flatnonzero(entries > 0)
     line, lane = found // TILE, found % TILE
     order = order.astype(np.int32)
-    pairs = order[_strip_columns(strips)][line], order[line_starts[line] + lane]
+    pairs = order[strip_columns(strips)][line], order[line_starts[line] + lane]
     upper = scipy.sparse.csr_array((entries[found].astype(np.float64), pairs), shape=(len(order),) * 2)
     return (upper + upper.T).tocsr()
 

@@ -13,9 +13,13 @@ _PANEL = 16
 
 
 def multiply(matrix: csr_array, block: Array) -> Array:
-    """matrix @ block, three times as fast as SciPy for a wide block of the matrix's type."""
+    """matrix @ block, faster than SciPy for a float64 column or a block of the matrix's type."""
     width = block.shape[1]
-    if width == 1 or block.dtype != matrix.dtype or matrix.indices.dtype != np.int32:
+    if width == 1 and block.dtype == np.float64:
+        result = np.empty((matrix.shape[0], 1))
+        _multiply_column(matrix.indptr, matrix.indices, matrix.data, np.ascontiguousarray(block), result)
+        return result
+    if block.dtype != matrix.dtype:
         return matrix @ block
     block = np.ascontiguousarray(np.pad(block, [(0, 0), (0, -width % _PANEL)]) if width % _PANEL else block)
     result = np.empty((matrix.shape[0], block.shape[1]), block.dtype)
@@ -52,6 +56,15 @@ def _multiply(pointers: Array, columns: Array, entries: Array, block: Array, res
                 sum_rows_2(result, (row * width + j, 0), entries, columns, (start, 1), block, (j, width), count)
             else:
                 sum_rows_4(result, (row * width + j, 0), entries, columns, (start, 1), block, (j, width), count)
+
+
+@jit
+def _multiply_column(pointers: Array, columns: Array, entries: Array, column: Array, result: Array) -> None:
+    for row in range(len(result)):
+        total = 0.0
+        for link in range(np.uint64(pointers[row]), np.uint64(pointers[row + 1])):
+            total += entries[link] * column[np.uint64(columns[link]), 0]
+        result[row, 0] = total
 
 
 @jit

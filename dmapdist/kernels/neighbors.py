@@ -42,28 +42,29 @@ class Effort(NamedTuple):
 
 
 class Found(NamedTuple):
-    """Per query, ascending. A missing neighbour has the index −1 and an infinite distance."""
+    """Per query, ascending. A missing neighbour is node −1, at an infinite distance."""
 
-    index: Array
+    nodes: Array
     squared: Array
 
     def merged(self, other: "Found") -> "Found":
-        index, squared = np.hstack([self.index, other.index]), np.hstack([self.squared, other.squared])
-        order = np.argsort(squared, axis=1, kind="stable")[:, : self.index.shape[1]]
+        index, squared = np.hstack([self.nodes, other.nodes]), np.hstack([self.squared, other.squared])
+        order = np.argsort(squared, axis=1, kind="stable")[:, : self.nodes.shape[1]]
         return Found(np.take_along_axis(index, order, 1), np.take_along_axis(squared, order, 1))
 
 
-def build_cells(points: Array, scale: float) -> tuple[Array, Cells]:
-    """The order of the cells, and the cells: tiles, improved by a few steps of k-means."""
-    order = compact_order(points)
-    points, labels = points[order], np.arange(len(points)) // TILE
+def build_cells(source: Array, rows: Array, scale: float) -> tuple[Array, Cells]:
+    """Cells of some rows, and their order there. Cells are tiles, improved by a few steps of k-means."""
+    order = compact_order(source, rows)
+    points, labels = source[order], np.arange(len(order)) // TILE
     for _ in range(_LLOYD_STEPS):
         counts = np.bincount(labels)
         members = csr_array((1 / counts[labels], (labels, np.arange(len(points)))))[counts > 0]
         centres = np.hstack([members @ points[:, axis : axis + 8] for axis in range(0, points.shape[1], 8)])
         labels = _nearest_cells(points, centres, scale, 1, _SHORT_LIST)[0][:, 0]
     counts, by_cell = np.bincount(labels, minlength=len(centres)), np.argsort(labels, kind="stable")
-    return order[by_cell], Cells(points[by_cell], np.append(0, np.cumsum(counts[counts > 0])), centres[counts > 0], scale)
+    order, starts = order[by_cell], np.append(0, np.cumsum(counts[counts > 0]))
+    return order, Cells(source.take(order, axis=0, out=points, mode="clip"), starts, centres[counts > 0], scale)
 
 
 def search_home(cells: Cells, queries: Array, count: int, effort: Effort) -> tuple[Found, Array, int]:
@@ -71,8 +72,10 @@ def search_home(cells: Cells, queries: Array, count: int, effort: Effort) -> tup
     found, reach, scanned = _nothing(len(queries), count), np.empty(len(queries)), 0
     for start in range(0, len(queries), _BATCH):
         rows = slice(start, start + _BATCH)
-        batch, best = queries[rows], Found(found.index[rows], found.squared[rows])
-        first, distances = _nearest_cells(batch, cells.centres, cells.scale, _FIRST_CELLS, max(effort.cells // 16, _SHORT_LIST))
+        batch, best = queries[rows], Found(found.nodes[rows], found.squared[rows])
+        first, distances = _nearest_cells(
+            batch, cells.centres, cells.scale, _FIRST_CELLS, max(effort.cells // 16, _SHORT_LIST)
+        )
         scanned += _scan(cells, batch, np.repeat(np.arange(len(batch)), first.shape[1]), first.ravel(), best)
         reach[rows] = np.maximum(distances[:, 0] + 2 * effort.reach * np.sqrt(best.squared[:, -1]), distances[:, -1])
         query, cell = cells_within(batch, cells.centres, cells.scale, reach[rows], effort.cells)
@@ -81,14 +84,16 @@ def search_home(cells: Cells, queries: Array, count: int, effort: Effort) -> tup
     return _exact(cells, queries, found), reach, scanned
 
 
-def search_away(cells: Cells, queries: Array, reach: Array, bound: Array, count: int, effort: Effort) -> tuple[Found, int]:
+def search_away(
+    cells: Cells, queries: Array, reach: Array, bound: Array, count: int, effort: Effort
+) -> tuple[Found, int]:
     """For another partition's queries: the neighbours here whose squared distance is below ``bound``."""
     found, scanned = _nothing(len(queries), count), 0
     found.squared[:] = np.minimum(bound * cells.scale**2, np.finfo(np.float32).max)[:, None]
     for start in range(0, len(queries), _BATCH):
         rows = slice(start, start + _BATCH)
         pairs = cells_within(queries[rows], cells.centres, cells.scale, reach[rows], effort.cells)
-        scanned += _scan(cells, queries[rows], *pairs, Found(found.index[rows], found.squared[rows]))
+        scanned += _scan(cells, queries[rows], *pairs, Found(found.nodes[rows], found.squared[rows]))
     return _exact(cells, queries, found), scanned
 
 
@@ -124,7 +129,10 @@ def _tiles_to_centres(
     """For each tile of queries, the ``most`` nearest centres and the scaled squared distances to them."""
     middles, radii = np.zeros((-(-len(queries) // TILE), queries.shape[1])), np.zeros(-(-len(queries) // TILE))
     _middles(queries, middles, radii, np.empty(TILE))
-    left, right = np.empty((TILE, queries.shape[1] + 2), np.float32), np.empty((min(most, len(centres)), queries.shape[1] + 2), np.float32)
+    left, right = (
+        np.empty((TILE, queries.shape[1] + 2), np.float32),
+        np.empty((min(most, len(centres)), queries.shape[1] + 2), np.float32),
+    )
     for first in range(0, len(middles), 64):
         origin = np.median(middles[first : first + 64], axis=0)
         some, others = scale * (middles[first : first + 64] - origin), scale * (centres - origin)
@@ -152,9 +160,9 @@ def _scan(cells: Cells, queries: Array, query: Array, cell: Array, best: Found) 
 
 def _exact(cells: Cells, queries: Array, found: Found) -> Found:
     """With unscaled float64 distances, so that equal points are exactly 0 apart."""
-    squared = np.empty(found.index.shape)
-    _measure(cells.points, queries, found.index, squared)
-    return Found(found.index, squared)
+    squared = np.empty(found.nodes.shape)
+    _measure(cells.points, queries, found.nodes, squared)
+    return Found(found.nodes, squared)
 
 
 @jit
@@ -201,7 +209,10 @@ def _scan_cells(
         for start in range(starts[cell], starts[cell + 1] if pointers[cell] < pointers[cell + 1] else 0, _LANES):
             size = min(_LANES, starts[cell + 1] - start)
             width = (size + 7) // 8 * 8
-            right, products = packed[: depth * width].reshape(depth, width), buffer[: _LINES * width].reshape(_LINES, width)
+            right, products = (
+                packed[: depth * width].reshape(depth, width),
+                buffer[: _LINES * width].reshape(_LINES, width),
+            )
             for i in range(size):
                 rows[i] = start + i
             _augment(points, rows[:size], centres[cell], scale, True, members)
@@ -222,7 +233,10 @@ def _scan_cells(
                         if value < bound:
                             rank = last
                             while rank and squared[query, rank - 1] > value:
-                                squared[query, rank], index[query, rank] = squared[query, rank - 1], index[query, rank - 1]
+                                squared[query, rank], index[query, rank] = (
+                                    squared[query, rank - 1],
+                                    index[query, rank - 1],
+                                )
                                 rank -= 1
                             squared[query, rank], index[query, rank] = value, start + i
                             bound = squared[query, last]

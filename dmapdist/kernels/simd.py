@@ -182,5 +182,3 @@ def multiply(c: Array, a: Array, row_stride: int, depth_stride: int, b: Array, h
     for i in range(0, height if paired < width else 0, 8):
         at = (i * row_stride, row_stride, depth_stride)
         multiply_8x1(c, (i * width + paired, width), a, at, b, (paired, width), depth)
-
-

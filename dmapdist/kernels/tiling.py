@@ -41,10 +41,10 @@ def sort_into_tiles(points: Array) -> tuple[Array, Tiles]:
     return order, make_tiles(points[order])
 
 
-def compact_order(points: Array) -> Array:
-    """The order of the leaves of a tree that halves the points along their longest direction."""
-    order = np.arange(len(points))
-    _bisect(points, order, np.empty(len(points)), np.empty((2, points.shape[1])), np.empty((64, 2), np.int64))
+def compact_order(points: Array, rows: Array | None = None) -> Array:
+    """Rows, by default all, in the order of a tree that halves them along their longest direction."""
+    order = np.arange(len(points)) if rows is None else rows.astype(np.int64)
+    _bisect(points, order, np.empty(len(order)), np.empty((2, points.shape[1])), np.empty((64, 2), np.int64))
     return order
 
 

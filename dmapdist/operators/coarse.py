@@ -13,6 +13,7 @@ from scipy.sparse import csr_array, diags_array
 
 from dmapdist.arrays import Array
 from dmapdist.errors import ConvergenceError
+from dmapdist.kernels.blockwise import add_from_groups
 from dmapdist.kernels.gaussian import Gaussian, sparse_matrix
 from dmapdist.kernels.graph import multiply
 from dmapdist.kernels.tiling import TILE, Tiles, gather_groups
@@ -20,6 +21,7 @@ from dmapdist.operators.partitioned import Partitioned, Parts
 from dmapdist.operators.runner import Handle
 from dmapdist.solvers.graph_modes import GraphModes, graph_modes
 from dmapdist.solvers.lanczos import block_width
+from dmapdist.solvers.markov import root_in
 from dmapdist.solvers.sinkhorn import normalise
 from dmapdist.solvers.space import InMemory, Product
 
@@ -62,15 +64,15 @@ class Coarse:
         """Values on groups, copied to their samples."""
         return self.space.map(_spread, values, self.spans, self.labels)
 
-    def correction(self, stationary: Parts, dtype: type[np.floating]) -> Product:
+    def correction(self, stationary: Parts, dtype: type[np.floating], boost: float = 1.0) -> Product:
         """r ↦ r + the coarse operator's inverse, less the identity, on the groups' averages of r."""
         space = self.space
-        root = space.map(_root, stationary, dtype)
+        root = space.map(root_in, stationary, dtype)
         restrict = space.map(_restriction, self.labels, self.spans, root)
 
         def correct(residual: Parts) -> Parts:
             restricted = space.map(multiply, restrict, residual)
-            (solved,) = space.runner.map(_solve, [(self.modes, restricted.handles)])
+            (solved,) = space.runner.map(_solve, [(self.modes, restricted.handles, boost)])
             return space.map(_add_correction, residual, root, solved, self.spans, self.labels)
 
         return correct
@@ -182,11 +184,7 @@ def _or_one(values: Array) -> Array:
 
 
 def _start(values: Array, stationary: Array, dtype: type[np.floating]) -> Array:
-    return values * _root(stationary, dtype)
-
-
-def _root(stationary: Array, dtype: type[np.floating]) -> Array:
-    return np.sqrt(stationary).astype(dtype)
+    return values * root_in(stationary, dtype)
 
 
 def _restriction(labels: Array, span: slice, root: Array) -> csr_array:
@@ -195,13 +193,10 @@ def _restriction(labels: Array, span: slice, root: Array) -> csr_array:
     return csr_array((root[rows, 0], (labels[rows], rows)), shape=(count, len(labels)))
 
 
-def _solve(modes: GraphModes, parts: list[Array]) -> Array:
+def _solve(modes: GraphModes, parts: list[Array], boost: float) -> Array:
     right = np.concatenate(parts, dtype=np.float64)
-    return (modes.inverse.solve(right) - right / modes.stationary).astype(parts[0].dtype)
+    return (boost * modes.inverse.solve(right) - right / modes.stationary).astype(parts[0].dtype)
 
 
 def _add_correction(residual: Array, root: Array, solved: Array, span: slice, labels: Array) -> Array:
-    corrected = _spread(solved, span, labels)
-    corrected *= root
-    corrected += residual
-    return corrected
+    return add_from_groups(residual, solved[span], labels, root)

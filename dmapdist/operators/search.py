@@ -5,7 +5,6 @@ effort is calibrated against exact answers for a few probes.
 """
 
 from dataclasses import dataclass
-from operator import getitem
 from typing import NamedTuple
 
 import numpy as np
@@ -60,9 +59,14 @@ class Index:
         trips = [(p, q) for p in numbers for q in numbers if sizes[p, q]]
         calls = [(queries.handles[p], home.handles[p], routes.handles[p], q) for p, q in trips]
         visits = runner.map(_visit, calls, [p for p, _ in trips])
-        searches = [(self.cells.handles[q], visit, count, effort, self.firsts[q]) for (_, q), visit in zip(trips, visits, strict=True)]
+        searches = [
+            (self.cells.handles[q], visit, count, effort, self.firsts[q])
+            for (_, q), visit in zip(trips, visits, strict=True)
+        ]
         answers = runner.map(_search_away, searches, [q for _, q in trips])
-        returned = [[[q, answer] for (sender, q), answer in zip(trips, answers, strict=True) if sender == p] for p in numbers]
+        returned = [
+            [[q, answer] for (sender, q), answer in zip(trips, answers, strict=True) if sender == p] for p in numbers
+        ]
         return space.map(_merge, home, routes, Parts(returned))
 
     def search_probes(self, probes: Parts, count: int, reach: float) -> tuple[Array, float]:
@@ -103,10 +107,12 @@ def _directory(parts: list[Array | None]) -> _Directory:
 
 
 def _numbered(found: Found, first: int) -> Found:
-    return Found(np.where(found.index < 0, -1, found.index.astype(np.int64) + first), found.squared)
+    return Found(np.where(found.nodes < 0, -1, found.nodes.astype(np.int64) + first), found.squared)
 
 
-def _search_home(cells: Cells | None, queries: Array, count: int, effort: Effort, first: int) -> tuple[Found, Array, int]:
+def _search_home(
+    cells: Cells | None, queries: Array, count: int, effort: Effort, first: int
+) -> tuple[Found, Array, int]:
     if cells is None:
         shape = len(queries), count
         return Found(np.full(shape, -1), np.full(shape, np.inf)), np.full(len(queries), np.inf), 0
@@ -118,7 +124,13 @@ def _search_home(cells: Cells | None, queries: Array, count: int, effort: Effort
 
 
 def _routes(
-    directory: _Directory, cells: Cells | None, queries: Array, home: tuple, effort: Effort, number: int, partitions: int
+    directory: _Directory,
+    cells: Cells | None,
+    queries: Array,
+    home: tuple,
+    effort: Effort,
+    number: int,
+    partitions: int,
 ) -> list[Array]:
     """The queries that must visit each partition."""
     foreign = directory.owners != number
@@ -145,8 +157,8 @@ def _visit(queries: Array, home: tuple, routes: list[Array], partition: int) -> 
 
 def _search_away(cells: Cells, visit: _Visit, count: int, effort: Effort, first: int) -> tuple[Array, Found, int]:
     found, scanned = search_away(cells, *visit, count, effort)
-    improved = np.flatnonzero(found.index[:, 0] >= 0)
-    return improved, _numbered(Found(found.index[improved], found.squared[improved]), first), scanned
+    improved = np.flatnonzero(found.nodes[:, 0] >= 0)
+    return improved, _numbered(Found(found.nodes[improved], found.squared[improved]), first), scanned
 
 
 def _merge(home: tuple, routes: list[Array], answers: list[tuple[int, tuple[Array, Found, int]]]) -> tuple[Found, int]:
@@ -157,7 +169,3 @@ def _merge(home: tuple, routes: list[Array], answers: list[tuple[int, tuple[Arra
         index[rows], squared[rows] = Found(index[rows], squared[rows]).merged(more)
         total += scanned
     return Found(index, squared), total
-
-
-def found_only(space: Partitioned, searched: Parts) -> Parts:
-    return space.map(getitem, searched, 0)

@@ -4,9 +4,10 @@ Each direction takes two passes and a number of tasks linear in the data: a writ
 destination into one file, and a reader collects its range of every file.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from operator import getitem
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,6 +18,9 @@ from dmapdist.operators.runner import Runner
 from dmapdist.progress import stage
 from dmapdist.storage.points import Points
 from dmapdist.storage.scratch import Scratch
+
+Arrange = Callable[[Array, Array], tuple[Array, Any]]
+"""From a partition's points and weights to the order of its rows and the form in which it keeps them."""
 
 
 class Split(NamedTuple):
@@ -85,7 +89,15 @@ def plan_splits(sample: Array, counts: Array, partitions: int) -> Split | None:
     )
 
 
-def sort_samples(runner: Runner, scratch: Scratch, points: Points, period: Array, splits: Split | None) -> Layout:
+def sort_samples(
+    runner: Runner,
+    scratch: Scratch,
+    points: Points,
+    period: Array,
+    splits: Split | None,
+    arrange: Arrange | None = None,
+) -> Layout:
+    """By default each partition is arranged in ``Tiles``."""
     dtype = np.dtype([("row", np.int64), ("weight", np.float64), ("point", points.dtype, (points.features,))])
     boxes = Mailboxes(scratch, "sorted", dtype)
     with stage("sort") as progress:
@@ -95,7 +107,7 @@ def sort_samples(runner: Runner, scratch: Scratch, points: Points, period: Array
         ranges = [offsets[:, leaf : leaf + 2] for leaf in range(offsets.shape[1] - 1)]
         ranges = [spans for spans in ranges if np.diff(spans).any()]
         space = Partitioned(runner, len(ranges))
-        loaded = space.map(_load_partition, boxes, Parts(ranges), period)
+        loaded = space.map(_load_partition, boxes, Parts(ranges), period, arrange)
         layout = Layout(space, *(space.map(getitem, loaded, index) for index in range(3)))
         progress.status = f"{sum(space.collect(len, layout.rows)):,} samples in {space.count} partition(s)"
     return layout
@@ -137,10 +149,12 @@ def _post_piece(
     return boxes.post(number, records, *_route(splits, wrap(records["point"], period)))
 
 
-def _load_partition(boxes: Mailboxes, ranges: Array, period: Array) -> tuple:
+def _load_partition(boxes: Mailboxes, ranges: Array, period: Array, arrange: Arrange | None) -> tuple:
     records = boxes.fetch(ranges)
-    order, tiles = sort_into_tiles(wrap(records["point"], period))
-    return tiles, records["row"][order], records["weight"][order, None]
+    points, rows, weights = (records[name].copy() for name in ("point", "row", "weight"))
+    del records
+    order, tiles = arrange(points, weights) if arrange else sort_into_tiles(wrap(points, period))
+    return tiles, rows[order], weights[order, None]
 
 
 def _post_rows(boxes: Mailboxes, number: int, records: Array, piece_rows: int, pieces: int) -> Array:

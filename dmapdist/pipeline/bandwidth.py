@@ -10,6 +10,9 @@ from dmapdist.kernels.tiling import wrap
 from dmapdist.pipeline.survey import Survey
 
 _OCTAVES = np.arange(-70 * BINS_PER_OCTAVE, 30 * BINS_PER_OCTAVE) / BINS_PER_OCTAVE
+# The bulk is connected when all but this share of samples have this many neighbours.
+_SPARSE_SHARE, _FEW_NEIGHBOURS = 0.02, 0.5
+_MOST_WIDENING = 4
 
 
 @dataclass(frozen=True)
@@ -23,6 +26,7 @@ class Profile:
     counts: Array
     """(bin,): the mean share of all samples."""
     effective_count: float
+    distinct_count: float
 
     def neighbours(self, epsilon: float) -> Array:
         """For each probe, the kernel's weighted sum over other points, counted in effective samples."""
@@ -54,19 +58,43 @@ def measure_profile(survey: Survey, period: Array) -> Profile:
     mass, counts = distance_histograms(probes, points, shares, period, unit * 2 ** _OCTAVES[0], len(_OCTAVES))
     used = counts > 0
     squared = unit * 2 ** (_OCTAVES[used] + 0.5 / BINS_PER_OCTAVE)
-    return Profile(squared, mass[:, used], counts[used] / len(probes), survey.effective_count)
+    return Profile(squared, mass[:, used], counts[used] / len(probes), survey.effective_count, survey.repetition()[0])
 
 
-def choose_epsilon(profile: Profile) -> float:
-    """The ε at which a typical sample has about M^(2/(2+d)) neighbours, d being the dimension seen there.
+def choose_epsilon(profile: Profile, n_modes: int, features: int) -> float:
+    """The ε at which a typical sample has about 1.3 × 2^(d−1) × M^(2/(2+d)) neighbours.
 
-    That balances the bias of order ε against the error from a finite number of neighbours.
+    The power balances a bias of order ε against the error from a finite number of neighbours, for the
+    dimension d seen at that ε. The constants come from sweeps on known spectra (``benchmarks/defaults.py``).
     """
-    low, high = np.log(profile.squared[[0, -1]] * [1e-2, 4])
-    for _ in range(24):
-        middle = (low + high) / 2
-        epsilon = np.exp(middle)
-        dimension = np.clip(profile.dimension(epsilon), 1, 4)
-        wanted = max(profile.effective_count ** (2 / (2 + dimension)), min(8, profile.effective_count / 8))
-        low, high = (middle, high) if np.median(profile.neighbours(epsilon)) < wanted else (low, middle)
-    return float(np.exp(high))
+    ladder = 2 ** np.arange(np.log2(profile.squared[0]) - 5, np.log2(profile.squared[-1]) + 2, 1 / 4)
+    exponents = profile.squared[:, None] / (2 * ladder)
+    sums, moments = profile.mass @ np.exp(-exponents), profile.mass @ (exponents * np.exp(-exponents))
+    shares, dimensions = np.median(sums, axis=0), np.median(2 * moments / np.maximum(sums, 1e-300), axis=0)
+
+    # Where the count levels off, a sample sees its whole cluster, and that cluster's size is the M to use.
+    level = (dimensions < 0.2) & (shares * profile.distinct_count > 5)
+    cluster = shares[level.argmax()] if level.any() else 1.0
+    count, d = cluster * profile.effective_count, np.clip(dimensions, 1, 4)
+    # Data that fills its space has no curvature, and so less bias.
+    flatness = 1 + 1.2 * np.clip((dimensions - features + 0.7) / 0.4, 0, 1)
+    wanted = cluster * np.minimum(flatness * 1.3 * 2 ** (d - 1) * count ** (-d / (2 + d)), 0.25)
+    # By Weyl's law about 2/share modes have μ above 0.1. And the typical sample needs a neighbour or two.
+    wanted = np.maximum(np.minimum(wanted, 2 / n_modes), min(1.5 / profile.distinct_count, cluster / 4))
+    balanced = _crossing(ladder, shares / wanted)
+    connected = _crossing(ladder, np.quantile(sums, _SPARSE_SHARE, axis=0) * profile.distinct_count / _FEW_NEIGHBOURS)
+    return float(np.clip(connected, balanced, _MOST_WIDENING * balanced))
+
+
+def leaves_bulk_apart(profile: Profile, epsilon: float) -> bool:
+    sparse = np.quantile(profile.neighbours(epsilon), _SPARSE_SHARE) * profile.distinct_count / profile.effective_count
+    return bool(sparse < _FEW_NEIGHBOURS / 2)
+
+
+def _crossing(ladder: Array, ratios: Array) -> float:
+    """Where the ratio first reaches 1."""
+    if not (ratios >= 1).any():
+        return float(ladder[-1])
+    above = max(int(np.argmax(ratios >= 1)), 1)
+    pair = slice(above - 1, above + 1)
+    return float(np.exp(np.interp(0, np.log(np.maximum(ratios[pair], 1e-300)), np.log(ladder[pair]))))

@@ -1,33 +1,34 @@
 """Fit by the blocks method: exact products on samples sorted into tiles."""
 
 from dataclasses import dataclass, field
+from functools import partial
 
 import numpy as np
 
 from dmapdist.arrays import Array
 from dmapdist.kernels.gaussian import Gaussian, merge_scaled_rows, scaled_rows
-from dmapdist.kernels.tiling import Tiles, wrap
+from dmapdist.kernels.tiling import Tiles
 from dmapdist.operators.blocks import Blocks, build_blocks
 from dmapdist.operators.coarse import Pilot, solve_pilot
 from dmapdist.operators.partitioned import Parts
-from dmapdist.operators.shuffle import Layout, plan_splits, sort_samples
+from dmapdist.operators.shuffle import Layout
 from dmapdist.pipeline.costs import Cost
 from dmapdist.pipeline.job import Fit, Job
 from dmapdist.pipeline.sampled import (
-    Columns,
     find_holders,
     finish_fit,
+    make_columns,
     operator_weights,
     solve_modes,
     solve_scaling,
+    sort_job,
 )
-from dmapdist.pipeline.strays import Strays, Suspects
+from dmapdist.pipeline.strays import Strays, Suspects, gaussian_links
 from dmapdist.progress import stage
 from dmapdist.solvers.accuracy import allowed_errors, float32_suffices
 from dmapdist.solvers.graph_modes import SMALL_GAP
 from dmapdist.solvers.lanczos import Modes
-from dmapdist.solvers.markov import Markov, interpolate
-from dmapdist.solvers.space import combine
+from dmapdist.solvers.markov import Markov
 
 _FAR_BATCH = 2**16
 
@@ -64,13 +65,15 @@ class _Solver:
                 self._require(first_gaps, 10 * pilot.amplification if pilot else job.survey.effective_count)
             markov = self._normalise(weights, u or (pilot.u if pilot else None))
             u = markov.scaling.u
-            if strays.size > 1 and strays.remove_detached(kernel, self._suspects(markov, strays)):
+            if strays.size > 1 and strays.remove_detached(gaussian_links(kernel), self._suspects(markov, strays)):
                 continue
             markov, modes = self._diagonalise(markov, pilot, np.minimum(gaps, 0.99), vectors)
             u, vectors = markov.scaling.u, modes.vectors
             if strays.size == 1 or not strays.remove_holders(find_holders(layout, markov, modes, strays.size)):
                 return markov, modes
-            strays.remove_detached(kernel, self._suspects(markov, strays), escape_below=modes.gaps.max())
+            strays.remove_detached(
+                gaussian_links(kernel), self._suspects(markov, strays), escape_below=modes.gaps.max()
+            )
 
     def _diagonalise(
         self, markov: Markov, pilot: Pilot | None, gaps: Array, start: Parts | None
@@ -135,14 +138,14 @@ class _Solver:
 
 
 def fit_blocks(job: Job, epsilon: float, cost: Cost) -> Fit:
-    sample = job.survey.sample
-    splits = plan_splits(wrap(sample.points, job.period), sample.counts, cost.partitions)
-    solver = _Solver(job, epsilon, cost, sort_samples(job.runner, job.scratch, job.points, job.period, splits))
+    solver = _Solver(job, epsilon, cost, sort_job(job, cost))
     strays = Strays(job, epsilon)
     markov, modes = solver.solve(strays)
     job.check_eigenvalues(epsilon, modes.gaps)
     assert solver.operator
-    columns = _columns(job, solver.layout, solver.operator, markov, modes)
+    columns = make_columns(
+        job, solver.layout, markov, modes, partial(_far_sums, job, solver.layout, solver.operator.kernel)
+    )
     attributes = {"method": "blocks", "bytes_per_product": solver.operator.bytes_moved(1)}
     histories = solver.sinkhorn_residuals, solver.lanczos_residuals
     return finish_fit(job, epsilon, solver.layout, markov, modes, columns, strays, histories, attributes)
@@ -153,28 +156,17 @@ def _amplification(markov: Markov) -> float:
     return float(parts[:, 0].max() * parts[:, 1].sum())
 
 
-def _columns(job: Job, layout: Layout, operator: Blocks, markov: Markov, modes: Modes) -> Parts:
-    """u and φ = Pφ/μ at every sample. That last step smooths away most of the residual."""
-    space, alpha, eigenvalues = layout.space, job.settings.alpha, 1 - modes.gaps
-    weights, u = markov.weights, markov.scaling.u
-    if min(space.collect(np.min, weights)) > 1e-6 / job.survey.count:
-        return space.map(_smoothed, u, modes.vectors, modes.images, markov.stationary, eigenvalues)
-
-    # Samples of little or no weight are all but absent from the symmetric form, so interpolate them.
-    mass = space.map(np.multiply, weights, u)
-    values = space.map(_interpolands, u, modes.vectors, markov.stationary, len(eigenvalues))
-    sums = operator(space.map(_with_mass, mass, values))
-    least = 100 * operator.kernel.floor * sum(space.collect(np.sum, mass)) / job.settings.tol
-    far = space.map(_far_rows, sums, weights, least)
-    exact = operator.kernel._replace(floor=1e-18)
+def _far_sums(job: Job, layout: Layout, kernel: Gaussian, mass: Parts, values: Parts, sums: Parts) -> Parts:
+    """Redo the sums of samples without weight that the operator's floor has cut off."""
+    space, exact = layout.space, kernel._replace(floor=1e-18)
+    far = space.map(_far_rows, sums, mass, 100 * kernel.floor * sum(space.collect(np.sum, mass)) / job.settings.tol)
     repairs: list[list[object]] = [[] for _ in range(space.count)]
     for home, count in enumerate(space.collect(len, far)):
         for start in range(0, count, _FAR_BATCH):
-            call = (layout.tiles.handles[home], far.handles[home], start)
-            (queries,) = space.runner.map(_far_points, [call], [home])
+            (queries,) = space.runner.map(_far_points, [(layout.tiles.handles[home], far.handles[home], start)], [home])
             parts = space.map(_exact_sums, exact, queries, layout.tiles, mass, values)
             repairs[home] += space.runner.map(merge_scaled_rows, [(parts.handles,)], [home])
-    return space.map(_interpolated, sums, far, Parts(repairs), weights, u, eigenvalues, alpha)
+    return space.map(_repaired, sums, far, Parts(repairs))
 
 
 def _scaling_extremes(weights: Array, u: Array, v: Array) -> tuple[float, float]:
@@ -186,22 +178,8 @@ def _suspects(rows: Array, tiles: Tiles, weights: Array, u: Array, v: Array, lea
     return Suspects(rows[index], tiles.points[index], weights[index, 0], u[index, 0], v[index, 0]).most_suspect(most)
 
 
-def _smoothed(u: Array, vectors: Array, images: Array, stationary: Array, eigenvalues: Array) -> Columns:
-    pick = np.eye(vectors.shape[1], len(eigenvalues)) / eigenvalues
-    return Columns(u[:, 0], combine([vectors, images], np.vstack([pick, -pick])) / np.sqrt(stationary))
-
-
-def _interpolands(u: Array, vectors: Array, stationary: Array, n_modes: int) -> Array:
-    """[1/u, φ]: with the mass w u these give K1 and K[uφ]."""
-    return np.hstack([1 / u, vectors[:, :n_modes] / np.sqrt(np.where(stationary > 0, stationary, 1))])
-
-
-def _with_mass(mass: Array, values: Array) -> Array:
-    return np.hstack([mass, mass * values])
-
-
-def _far_rows(sums: Array, weights: Array, least: float) -> Array:
-    return np.flatnonzero((sums[:, 0] < least) & (weights[:, 0] == 0))
+def _far_rows(sums: Array, mass: Array, least: float) -> Array:
+    return np.flatnonzero((sums[:, 0] < least) & (mass[:, 0] == 0))
 
 
 def _far_points(tiles: Tiles, far: Array, start: int) -> Array:
@@ -212,12 +190,8 @@ def _exact_sums(kernel: Gaussian, queries: Array, tiles: Tiles, mass: Array, val
     return scaled_rows(kernel, queries, tiles, mass[:, 0], values)
 
 
-def _interpolated(
-    sums: Array, far: Array, repairs: list[tuple[Array, Array]], weights: Array, u: Array,
-    eigenvalues: Array, alpha: float | None,
-) -> Columns:  # fmt: skip
+def _repaired(sums: Array, far: Array, repairs: list[tuple[Array, Array]]) -> tuple[Array, Array]:
     shift, sums = np.zeros(len(sums)), sums.copy()
     if repairs:
         shift[far], sums[far] = map(np.concatenate, zip(*repairs, strict=True))
-    interpolated_u, vectors = interpolate(shift, sums, eigenvalues, alpha)
-    return Columns(np.where(weights[:, 0] > 0, u[:, 0], interpolated_u), vectors)
+    return shift, sums

@@ -67,44 +67,71 @@ def count_partitions(runner: Runner, seconds_per_product: float, block_bytes: fl
     return least * math.ceil(block_bytes / _PARTITION_BYTES / least)
 
 
-def blocks_cost(job: Job, epsilon: float) -> Cost:
+def kernel_entries(job: Job, reach: float) -> float:
+    """The pairs of samples, counted once, that share tiles within this distance."""
+    count = job.survey.count
+    return count * max(count * job.profile.share_within(reach + job.profile.distance_holding(TILE / count)), TILE) / 2
+
+
+def blocks_work(job: Job, epsilon: float, kept_bytes: float = 0) -> tuple[float, float]:
+    """Seconds on one core: for a product, and for the whole fit."""
     count, features, tol = job.survey.count, job.points.features, job.settings.tol
-    width = block_width(job.settings.n_modes)
-    reach = math.sqrt(2 * epsilon * math.log(1e3 * math.sqrt(count) / tol))
-    tile_radius = job.profile.distance_holding(TILE / count)
-    entries = count * max(count * job.profile.share_within(reach + tile_radius), TILE) / 2
-    precision = 1 if tol >= 3e-5 else 2
+    width, precision = block_width(job.settings.n_modes), 1 if tol >= 3e-5 else 2
+    entries = kernel_entries(job, math.sqrt(2 * epsilon * math.log(1e3 * math.sqrt(count) / tol)))
+    kept = min(kept_bytes / (4 * precision), entries) if features > 8 or precision > 1 else 0
     making = (0.35 + features / 45) * 1e-9 * precision
-    applying = 0.065e-9 * width * precision
-    digits = math.log10(10 / tol)
-    product = entries * (making + applying) + count * width * 2e-8
-    cost = sampled_cost(job, "blocks", product, 8 * features * 1.5)
-    kept = (
-        min(cost.optional_memory, entries * 4 * precision / job.runner.workers) if features > 8 or precision > 1 else 0
-    )
-    making *= 1 - kept * job.runner.workers / (4 * precision * entries)
-    seconds = digits * (
-        1.5 * entries * (making + 0.25e-9) + 1.7 * (entries * (making + applying) + count * width * 3e-8)
-    )
-    seconds += kept * 7e-10 + count * (2e-6 + features * 3e-8)
-    return cost._replace(seconds=0.1 + seconds / min(cost.partitions, job.runner.threads))
+    remaking, applying = (entries - kept) * making, entries * width * 0.06e-9 * precision + count * width * 3e-8
+    solving = math.log10(10 / tol) * (1.5 * (remaking + entries * 0.25e-9) + 1.5 * (remaking + applying))
+    return remaking + applying, solving + kept * (making + 2e-9) + count * (2e-6 + features * 3e-8)
 
 
-def sampled_cost(job: Job, method: str, seconds_per_product: float, bytes_per_row: float) -> Cost:
+def blocks_cost(job: Job, epsilon: float) -> Cost:
+    cost = sampled_cost(job, blocks_work(job, epsilon)[0], 12 * job.points.features)
+    return _timed(job, cost, blocks_work(job, epsilon, cost.optional_memory * job.runner.workers)[1])
+
+
+def adaptive_work(job: Job) -> float:
+    return job.survey.count * (2.5e-5 + 3e-7 * job.points.features + 1e-6 * block_width(job.settings.n_modes))
+
+
+def adaptive_cost(job: Job, neighbors: int) -> Cost:
+    points = 2.5 * job.points.features * job.points.dtype.itemsize
+    cost = sampled_cost(job, adaptive_work(job) / 20, 24 * neighbors, search_bytes_per_row=points + 70 * neighbors)
+    return _timed(job, cost._replace(optional_memory=4 * cost.vector_entries), adaptive_work(job))
+
+
+def sparse_cost(job: Job, entries: float) -> Cost:
+    """For a kernel with this many stored entries."""
+    product = entries * block_width(job.settings.n_modes) * 2e-10
+    cost = sampled_cost(job, product, 12 * job.points.features + 45 * entries / job.survey.count)
+    return _timed(job, cost._replace(optional_memory=4 * cost.vector_entries), 50 * product + entries * 8e-8)
+
+
+def sampled_cost(job: Job, seconds_per_product: float, bytes_per_row: float, search_bytes_per_row: float = 0) -> Cost:
     """The memory and layout of a method whose vectors have a row per sample."""
     runner, count, features, n_modes = job.runner, job.survey.count, job.points.features, job.settings.n_modes
     width = block_width(n_modes)
-    partitions = count_partitions(runner, seconds_per_product, count * 8 * max(features, width))
+    # Partitions of a neighbour graph all exchange rows, so they are kept few.
+    block_bytes = count * (max(features, width) if search_bytes_per_row else 8 * max(features, width))
+    partitions = count_partitions(runner, seconds_per_product, block_bytes)
     rows = count / min(partitions, runner.workers)
     budget = runner.memory if runner.in_process else _USABLE_SHARE * runner.memory - PROCESS_BYTES
     fixed = rows * (bytes_per_row + 120)
-    for basis_blocks in (6, 5, 4, 3):
+    # Where products are cheap, a long basis costs more in orthogonalisation than it saves in steps.
+    for basis_blocks in (3,) if search_bytes_per_row else (6, 5, 4, 3):
         vector_entries = rows * width * (4 * basis_blocks + 2)
         if fixed + 8 * vector_entries < budget / 2:
             break
-    memory = fixed + 4 * vector_entries
+    memory = max(fixed + 4 * vector_entries, rows * search_bytes_per_row)
+    if not runner.in_process and memory > budget:
+        # Dask spills idle partitions to disk, so a few at a time must fit.
+        memory = max(budget, memory * min(2 * runner.threads / partitions, 1))
     scratch = count * (16 + job.points.dtype.itemsize * features + 40 + 8 * n_modes)
-    return Cost(method, 0, memory, scratch, partitions, basis_blocks, vector_entries, max(0.9 * (budget - memory), 0))
+    return Cost("blocks", 0, memory, scratch, partitions, basis_blocks, vector_entries, max(0.9 * (budget - memory), 0))
+
+
+def _timed(job: Job, cost: Cost, work: float) -> Cost:
+    return cost._replace(seconds=0.1 + work / min(cost.partitions, job.runner.threads))
 
 
 def grid_cost(job: Job, resolution: Resolution) -> Cost:

@@ -18,6 +18,7 @@ from dmapdist.pipeline.methods import Delivered, fit_and_deliver
 from dmapdist.pipeline.opening import open_job
 from dmapdist.pipeline.output import gather_result, store_result
 from dmapdist.pipeline.reference import Reference, open_reference
+from dmapdist.pipeline.precomputed_fit import as_affinities, row_numbers
 from dmapdist.pipeline.settings import Period, Settings
 from dmapdist.pipeline.warm_start import plan_warm_start
 from dmapdist.resources import Resources
@@ -109,11 +110,13 @@ def diffusion_map(
     """
     given = Settings(n_modes, epsilon, alpha, period, kernel, method, tol, min_cluster_size, seed, max_products)
     resources = resources or Resources()
+    affinities = as_affinities(points) if given.kernel_object.name == "precomputed" else None
+    points = points if affinities is None else row_numbers(affinities)
     labelled = with_weights(points, weights) if isinstance(points, Points) else open_points(points, weights=weights)
     reference = None if like is None else open_reference(like, resources)
     settings, labelled = reference.pass_on(given, labelled) if reference else (given, labelled)
     if output is None:
-        with open_job(labelled, settings, client, resources) as job:
+        with open_job(labelled, settings, client, resources, affinities=affinities) as job:
             # Without an output, checkpoints are good only against the loss of a worker.
             place = None if job.runner.in_process else job.scratch.location / "checkpoint"
             return _fit(job, given, reference, place, gather_result)
@@ -121,7 +124,7 @@ def diffusion_map(
     target = Location.of(output, resources.storage_options)
     if not (workspace_of(target) / COMMIT).exists():
         check_output(target, overwrite)
-    with claim_output(target) as workspace, open_job(labelled, settings, client, resources, workspace) as job:
+    with claim_output(target) as workspace, open_job(labelled, settings, client, resources, workspace, affinities) as job:
 
         def store(job: Job, fit: Fit) -> Location:
             store_result(job, fit, draft := workspace.new_draft())
@@ -180,4 +183,4 @@ def _fit(
 def _fingerprint(job: Job, settings: Settings) -> str:
     """Of the points' content, whatever their chunks, and of the settings that bear on the answer."""
     content = (job.survey.count, job.points.features, sum(job.survey.fingerprints) % 2**64)
-    return tokenize(content, vars(settings) | {"max_products": None})
+    return tokenize(content, job.affinities, vars(settings) | {"max_products": None})

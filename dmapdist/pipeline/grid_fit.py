@@ -16,7 +16,7 @@ from dmapdist.pipeline.costs import Cost, grid_memory
 from dmapdist.pipeline.grid_passes import FarRows, Reading, Spreader
 from dmapdist.pipeline.grid_solve import Normalised, diagonalise_grid, make_fields, normalise_grid, second_opinion
 from dmapdist.pipeline.job import Fit, Job, signs_from_probes
-from dmapdist.pipeline.strays import Holders, Strays, Suspects
+from dmapdist.pipeline.strays import Holders, Strays, Suspects, gaussian_links
 from dmapdist.pipeline.survey import runs_of
 from dmapdist.progress import stage
 from dmapdist.solvers.lanczos import Modes
@@ -70,7 +70,9 @@ class _Solver:
                 self.reading = Reading(settings.alpha, total, partition_function, strays.rows, np.zeros(0))
                 self.sinkhorn_residuals += residuals
                 progress.status = f"product {len(residuals)}, residual {residuals[-1]:.1e}"
-            if strays.size > 1 and strays.remove_detached(self.kernel, self._current_suspects(1.0, None)[0]):
+            if strays.size > 1 and strays.remove_detached(
+                gaussian_links(self.kernel), self._current_suspects(1.0, None)[0]
+            ):
                 continue
             with stage("lanczos") as progress:
                 self.modes = self._task(
@@ -91,7 +93,7 @@ class _Solver:
             columns = (np.broadcast_to(field[:, None], shares.shape) for field in (suspects.rows, suspects.weights))
             if not strays.remove_holders(Holders(shares, *columns)):
                 return
-            strays.remove_detached(self.kernel, suspects, escape_below=self.gaps.max())
+            strays.remove_detached(gaussian_links(self.kernel), suspects, escape_below=self.gaps.max())
 
     def finish(self) -> Fit:
         job, survey, tol = self.job, self.job.survey, self.job.settings.tol
@@ -112,8 +114,17 @@ class _Solver:
         arguments = [(self.field, self.reading, far.within(piece), rough, audited[chosen]) for piece in job.pieces]
         attributes = {"method": "grid", "grid_spacing": self.resolution.lattice.spacing, **self.strays.attributes()}
         histories = self.sinkhorn_residuals, self.lanczos_residuals
+        empty_rows = passes.empty_rows(len(self.gaps))
         return Fit(
-            self.kernel.epsilon, self.gaps, self.residuals, *histories, passes.make_rows, arguments, attributes, audit
+            self.kernel.epsilon,
+            self.gaps,
+            self.residuals,
+            *histories,
+            passes.make_rows,
+            arguments,
+            empty_rows,
+            attributes,
+            audit,
         )
 
     def _spread(self) -> Handle:

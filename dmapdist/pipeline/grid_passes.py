@@ -149,6 +149,11 @@ def make_rows(
     return rows, scaled_rows(kernel, audited, tiles, rows["weight"] * rows["scaling"], rows["eigenvector"])
 
 
+def empty_rows(n_modes: int) -> Rows:
+    scalars = dict.fromkeys(("weight", "scaling", "stationary"), np.empty(0))
+    return {**scalars, "isolated": np.empty(0, bool), "eigenvector": np.empty((0, n_modes))}
+
+
 def _read_off(piece: slice, values: Array, given: Array, field: Field, reading: Reading) -> Rows:
     index, sums = field.at(values)
     index += piece.start

@@ -6,9 +6,10 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+from scipy.sparse import csr_array
 
 from dmapdist.arrays import Array
-from dmapdist.errors import BandwidthError
+from dmapdist.errors import BandwidthError, InputError
 from dmapdist.operators.runner import Runner
 from dmapdist.pipeline.bandwidth import Profile, choose_epsilon, measure_profile
 from dmapdist.pipeline.checkpoints import Checkpoints
@@ -34,6 +35,8 @@ class Job:
     survey: Survey
     checkpoints: Checkpoints = field(default_factory=Checkpoints)
     warm_start: WarmStart | None = None
+    affinities: csr_array | None = None
+    """A precomputed kernel, for which the points are only row numbers."""
 
     @property
     def period(self) -> Array:
@@ -47,22 +50,31 @@ class Job:
     def profile(self) -> Profile:
         return measure_profile(self.survey, self.period)
 
+    @cached_property
+    def automatic_epsilon(self) -> float:
+        return choose_epsilon(self.profile, self.settings.n_modes, len(self.survey.varying))
+
     def too_narrow(self, epsilon: float, evidence: str) -> BandwidthError:
-        suggested = max(choose_epsilon(self.profile), 2 * epsilon)
-        return BandwidthError(
+        suggested = max(self.automatic_epsilon, 3 * epsilon)
+        message = (
             f"epsilon={epsilon:.3g} is too small for this data: {evidence}. Try epsilon={suggested:.2g}, or 'auto'."
         )
+        return BandwidthError(message, suggested)
 
-    def check_eigenvalues(self, epsilon: float, gaps: Array, smallest: float = SMALLEST_EIGENVALUE) -> None:
-        """Refuse modes whose eigenvalue is lost in rounding."""
+    def check_eigenvalues(self, epsilon: float | None, gaps: Array, smallest: float = SMALLEST_EIGENVALUE) -> None:
+        """Refuse modes whose eigenvalue is lost in rounding. Some kernels have no ε."""
         usable = int(np.count_nonzero(1 - gaps >= smallest))
-        if usable < self.settings.n_modes:
-            fewer = f"Ask for at most {usable} modes, or try" if usable else "Try"
-            raise BandwidthError(
-                f"epsilon={epsilon:.3g} is too large for {self.settings.n_modes} modes: the eigenvalue of mode "
-                f"{usable + 1} is below {SMALLEST_EIGENVALUE:g}, where rounding hides it. "
-                f"{fewer} epsilon={min(choose_epsilon(self.profile), epsilon / 4):.2g}."
-            )
+        if usable >= self.settings.n_modes:
+            return
+        lost = f"the eigenvalue of mode {usable + 1} is below {SMALLEST_EIGENVALUE:g}, so it has no rate"
+        if epsilon is None:
+            raise InputError(f"There are too few samples for {self.settings.n_modes} modes: {lost}. Ask for {usable}.")
+        suggested = min(self.automatic_epsilon, epsilon / 4)
+        raise BandwidthError(
+            f"epsilon={epsilon:.3g} is too large for {self.settings.n_modes} modes: {lost}. "
+            f"{f'Ask for at most {usable} modes, or try' if usable else 'Try'} epsilon={suggested:.2g}.",
+            suggested,
+        )
 
 
 @dataclass(frozen=True)
@@ -77,11 +89,15 @@ class Fit:
     make_rows: Callable[..., tuple[Rows, Any]]
     """Called on a worker with a piece, its values, its weights and its ``arguments``. Also returns evidence."""
     arguments: list[tuple[Any, ...]]
+    empty_rows: Rows
+    """What ``make_rows`` would give for no rows."""
     attributes: dict[str, Any]
     audit: Callable[[list[Any]], dict[str, Any]] | None = None
     """Turns every piece's evidence into attributes, or raises ``AuditMiss``."""
     rotation: Array | None = None
     """After ``like=``: the rows hold the eigenvectors times this matrix."""
+    variables: dict[str, Array] = field(default_factory=dict)
+    """Further variables, without a sample dimension."""
 
 
 def signs_from_probes(at_probes: Array) -> Array:

@@ -4,20 +4,25 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import TypeVar
 
-from dmapdist.errors import ConvergenceError, ResourceError
+from dmapdist.errors import BandwidthError, ConvergenceError, ResourceError
+from dmapdist.kernel_types import AdaptiveKernel, RadialKernel, VariableKernel
 from dmapdist.kernels.gaussian import Gaussian
 from dmapdist.operators.grid import Resolution
+from dmapdist.pipeline.adaptive_fit import fit_adaptive
 from dmapdist.pipeline.audit import AuditMiss
 from dmapdist.pipeline.blocks_fit import fit_blocks
+from dmapdist.pipeline.formula_fit import fit_radial, fit_variable
 from dmapdist.pipeline.grid_fit import fit_grid
 from dmapdist.pipeline.grid_passes import Spreader
 from dmapdist.pipeline.job import Fit, Job
-from dmapdist.pipeline.plan import GRID_DIMENSIONS, Plan, make_plan, plan_epsilon
+from dmapdist.pipeline.plan import GRID_DIMENSIONS, Choice, Plan, choose_operator, make_plan, may_change_kernel
+from dmapdist.pipeline.precomputed_fit import fit_precomputed
 from dmapdist.pipeline.settings import Settings
 from dmapdist.progress import log
 from dmapdist.storage.points import Points
 
 Delivered = TypeVar("Delivered")
+_MOST_RETRIES = 5
 _FINEST_ACCURACY = 1e-17
 _FEWEST_ROWS_FOR_A_RIDER = 50_000
 
@@ -25,7 +30,8 @@ _FEWEST_ROWS_FOR_A_RIDER = 50_000
 def choose_rider(settings: Settings, points: Points, memory: float) -> Spreader | None:
     """When ε is given and the grid is likely, the survey's pass does the spreading too."""
     likely = settings.method == "grid" or (settings.method == "auto" and points.count >= _FEWEST_ROWS_FOR_A_RIDER)
-    if not likely or settings.epsilon == "auto" or points.features > GRID_DIMENSIONS:
+    gaussian = settings.kernel_object.name in ("auto", "gaussian")
+    if not (likely and gaussian) or settings.epsilon == "auto" or points.features > GRID_DIMENSIONS:
         return None
     kernel = Gaussian(float(settings.epsilon), settings.periods(points.features))
     return Spreader(Resolution(kernel, tuple(range(points.features)), settings.tol).lattice, memory)
@@ -33,14 +39,35 @@ def choose_rider(settings: Settings, points: Points, memory: float) -> Spreader 
 
 def fit_and_deliver(job: Job, deliver: Callable[[Fit], Delivered]) -> Delivered:
     """``deliver`` makes the last pass, which completes the audit."""
-    epsilon = plan_epsilon(job)
+    choice = choose_operator(job)
+    for attempt in range(1, _MOST_RETRIES + 1):
+        try:
+            return _solve_and_deliver(job, choice, deliver)
+        except BandwidthError as error:
+            if job.settings.epsilon != "auto" or not (error.suggested and choice.epsilon):
+                raise
+            too_narrow = error.suggested > choice.epsilon
+            evidence = f"epsilon {choice.epsilon:.3g} " + (
+                "left too many strays" if too_narrow else "lost modes in rounding"
+            )
+            if too_narrow and may_change_kernel(job) and (attempt > 1 or len(job.survey.varying) > GRID_DIMENSIONS):
+                choice = Choice(AdaptiveKernel(metric=choice.kernel.metric), evidence)
+            else:
+                choice = replace(choice, epsilon=error.suggested, epsilon_reason=evidence)
+    return _solve_and_deliver(job, choice, deliver)
+
+
+def _solve_and_deliver(job: Job, choice: Choice, deliver: Callable[[Fit], Delivered]) -> Delivered:
+    log.info("kernel: %s (%s)", choice.kernel.name, choice.kernel_reason)
+    if choice.epsilon:
+        log.info("epsilon: %.4g (%s)", choice.epsilon, choice.epsilon_reason)
     accuracy: float | None = job.settings.tol
     while True:
-        plan = make_plan(job, epsilon, accuracy)
-        log.info("plan: epsilon %.4g, method %s (%s)", epsilon, plan.chosen.method, plan.reason)
+        plan = make_plan(job, choice, accuracy)
+        log.info("method: %s (%s)", plan.chosen.method, plan.method_reason)
         try:
             fit = _fit(job, plan)
-            return deliver(replace(fit, attributes=fit.attributes | {"method_reason": plan.reason}))
+            return deliver(replace(fit, attributes=fit.attributes | plan.reasons | {"metric": choice.kernel.metric}))
         except AuditMiss as miss:
             log.info("audit: missed, as %s", miss)
             assert accuracy
@@ -57,8 +84,18 @@ def fit_and_deliver(job: Job, deliver: Callable[[Fit], Delivered]) -> Delivered:
 
 
 def _fit(job: Job, plan: Plan) -> Fit:
-    if plan.chosen.method == "grid":
+    kernel, epsilon, cost = plan.choice.kernel, plan.choice.epsilon, plan.chosen
+    if cost.method == "grid":
         assert plan.resolution
-        return fit_grid(job, plan.resolution, plan.chosen)
+        return fit_grid(job, plan.resolution, cost)
     job.survey.rider_totals.clear()
-    return fit_blocks(job, plan.epsilon, plan.chosen)
+    if isinstance(kernel, AdaptiveKernel):
+        return fit_adaptive(job, kernel, cost)
+    if job.affinities is not None:
+        return fit_precomputed(job, job.affinities, cost)
+    assert epsilon
+    if isinstance(kernel, RadialKernel):
+        return fit_radial(job, kernel, epsilon, cost)
+    if isinstance(kernel, VariableKernel):
+        return fit_variable(job, kernel, epsilon, cost)
+    return fit_blocks(job, epsilon, cost)

@@ -9,6 +9,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 
 import distributed
+from scipy.sparse import csr_array
 
 from dmapdist.errors import InputError
 from dmapdist.operators.runner import Runner, open_runner
@@ -19,6 +20,7 @@ from dmapdist.pipeline.reach import require_readable, require_shared
 from dmapdist.pipeline.settings import Settings
 from dmapdist.pipeline.survey import survey_points
 from dmapdist.resources import Resources
+from dmapdist.storage.embedding import with_unit_length
 from dmapdist.storage.locations import Location
 from dmapdist.storage.points import Points
 from dmapdist.storage.scratch import Scratch
@@ -32,6 +34,7 @@ def open_job(
     client: distributed.Client | None,
     resources: Resources,
     workspace: Workspace | None = None,
+    affinities: csr_array | None = None,
 ) -> Iterator[Job]:
     """``workspace`` is the output's, if there is one."""
     if points.count <= settings.n_modes:
@@ -40,13 +43,15 @@ def open_job(
     with open_runner(client, resources) as runner, open_scratch(runner, resources, workspace, scratch_bytes) as scratch:
         require_readable(runner, points)
         labelled = runner.survive(lambda: points.resolved(runner.run))
+        if settings.kernel_object.metric == "cosine":
+            labelled = with_unit_length(labelled)
         if settings.period is None:
             settings = replace(settings, period=labelled.period)
         settings.periods(labelled.features)
         staged = runner.survive(lambda: stage(labelled, runner, scratch))
         rider = choose_rider(settings, staged, runner.memory)
         survey = runner.survive(lambda: survey_points(runner, staged, settings.n_modes, rider))
-        yield Job(settings, runner, scratch, labelled, staged, survey)
+        yield Job(settings, runner, scratch, labelled, staged, survey, affinities=affinities)
 
 
 @contextmanager

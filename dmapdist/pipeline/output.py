@@ -25,11 +25,7 @@ def gather_result(job: Job, fit: Fit) -> xr.Dataset:
 
 
 def store_result(job: Job, fit: Fit, location: Location) -> None:
-    empty_rows = {name: np.empty(0) for name in ("weight", "scaling", "stationary")} | {
-        "isolated": np.empty(0, bool),
-        "eigenvector": np.empty((0, len(fit.gaps))),
-        "points": np.empty((0, job.points.features), job.points.dtype),
-    }
+    empty_rows = fit.empty_rows | {"points": np.empty((0, job.points.features), job.points.dtype)}
     _, audit = _make_pieces(job, fit, create_rows(location, empty_rows, job.pieces, sample_dimension(job.labelled)))
     write_summary(location, _dataset(job, fit, {}, audit))
 
@@ -54,6 +50,7 @@ def _spectrum(job: Job, fit: Fit) -> dict[str, Array]:
         "residual": fit.residuals,
         "sinkhorn_residual": np.array(fit.sinkhorn_residuals),
         "lanczos_residual": np.array(fit.lanczos_residuals),
+        **fit.variables,
     }
 
 

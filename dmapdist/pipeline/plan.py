@@ -1,64 +1,137 @@
-"""Choose ε and the method, and refuse a job that cannot fit."""
+"""Choose the kernel, ε and the method, and refuse a job that cannot fit."""
 
+import math
 from dataclasses import dataclass
 
-import numpy as np
-
 from dmapdist.errors import SettingsError
+from dmapdist.kernel_types import WITHOUT_EPSILON, AdaptiveKernel, GaussianKernel, Kernel, RadialKernel, VariableKernel
 from dmapdist.kernels.gaussian import Gaussian
 from dmapdist.operators.grid import Resolution
-from dmapdist.pipeline.bandwidth import choose_epsilon
-from dmapdist.pipeline.costs import Cost, blocks_cost, grid_cost
+from dmapdist.pipeline import costs
+from dmapdist.pipeline.bandwidth import leaves_bulk_apart
+from dmapdist.pipeline.costs import Cost
+from dmapdist.pipeline.formula_fit import gaussian_cutoff
 from dmapdist.pipeline.job import Job
 
 GRID_DIMENSIONS = 3
+# Past this, a fixed width leaves too many samples without neighbours for any affordable number of them.
+_MOST_GAUSSIAN_DIMENSIONS = 4.5
+# The Gaussian's cost is fair up to this many seconds on one core, plus this multiple of the adaptive kernel's.
+_FAIR_SECONDS, _FAIR_MULTIPLE = 10.0, 5.0
+
+
+@dataclass(frozen=True)
+class Choice:
+    """The operator to solve. It depends on the data and the settings, never on the machine."""
+
+    kernel: Kernel
+    kernel_reason: str
+    epsilon: float | None = None
+    epsilon_reason: str = "the kernel has none, so rates are per step"
 
 
 @dataclass(frozen=True)
 class Plan:
-    epsilon: float
+    choice: Choice
     costs: list[Cost]
     """Of the methods that apply, the chosen one first."""
     resolution: Resolution | None
-    reason: str
+    method_reason: str
 
     @property
     def chosen(self) -> Cost:
         return self.costs[0]
 
+    @property
+    def reasons(self) -> dict[str, str]:
+        choice = self.choice
+        return {
+            "kernel_reason": choice.kernel_reason,
+            "epsilon_reason": choice.epsilon_reason,
+            "method_reason": self.method_reason,
+        }
 
-def plan_epsilon(job: Job) -> float:
-    if job.settings.epsilon == "auto":
-        return choose_epsilon(job.profile)
-    epsilon, survey = float(job.settings.epsilon), job.survey
-    every_row_is_seen = len(survey.sample.rows) == survey.weighted_count <= 4096
-    if every_row_is_seen and job.profile.neighbours(epsilon).max() < 1e-8:
-        raise job.too_narrow(epsilon, "samples have no neighbours")
-    return epsilon
+
+def may_change_kernel(job: Job) -> bool:
+    settings = job.settings
+    return settings.kernel_object.name == settings.epsilon == settings.method == "auto"
 
 
-def make_plan(job: Job, epsilon: float, grid_accuracy: float | None) -> Plan:
+def choose_operator(job: Job) -> Choice:
+    kernel, reason = job.settings.kernel_object, "requested"
+    if kernel.name in WITHOUT_EPSILON:
+        return Choice(kernel, reason)
+    if kernel.name == "auto":
+        reason = "the settings call for a fixed width"
+        if may_change_kernel(job):
+            if objection := _objection_to_gaussian(job, job.automatic_epsilon):
+                return Choice(AdaptiveKernel(metric=kernel.metric), objection)
+            reason = "one width connects the samples at a fair cost"
+        kernel = GaussianKernel(metric=kernel.metric)
+    if job.settings.epsilon != "auto":
+        return Choice(kernel, reason, _checked_epsilon(job, float(job.settings.epsilon)), "requested")
+    # A variable kernel's ε holds where samples are densest, and it widens from there.
+    epsilon = job.automatic_epsilon / (16 if kernel.name == "variable" else 1)
+    return Choice(
+        kernel, reason, epsilon, f"balances bias against noise in {job.profile.dimension(epsilon):.1f} dimensions"
+    )
+
+
+def make_plan(job: Job, choice: Choice, grid_accuracy: float | None) -> Plan:
     """The fastest method that fits in memory. Without a ``grid_accuracy`` the grid is ruled out."""
-    method, axes = job.settings.method, tuple(np.flatnonzero(job.survey.high > job.survey.low).tolist())
+    method, axes, resolution = job.settings.method, job.survey.varying, None
     if method == "grid" and len(axes) > GRID_DIMENSIONS:
         raise SettingsError(
             f"The grid method takes up to {GRID_DIMENSIONS} features that vary, and there are {len(axes)}."
         )
-    costs, resolution = [], None
-    if method in ("auto", "blocks"):
-        costs.append(blocks_cost(job, epsilon))
-    if method in ("auto", "grid") and len(axes) <= GRID_DIMENSIONS and grid_accuracy:
-        resolution = Resolution(Gaussian(epsilon, job.period), axes, grid_accuracy)
-        costs.append(grid_cost(job, resolution))
-    costs.sort(key=lambda cost: (0, cost.seconds) if cost.fits(job.runner) else (1, cost.memory))
-    costs[0].require(job.runner)
-    if method != "auto":
-        reason = "requested"
-    elif len(costs) == 1:
-        reason = "the only method that applies"
-    else:
-        estimates = (
-            f"{cost.method} {f'{cost.seconds:.2g} s' if cost.fits(job.runner) else 'does not fit'}" for cost in costs
-        )
-        reason = f"the fastest by estimate: {', '.join(estimates)}"
-    return Plan(epsilon, costs, resolution, reason)
+    options = [_blocks_cost(job, choice)] if method in ("auto", "blocks") else []
+    if (
+        choice.kernel.name == "gaussian"
+        and method in ("auto", "grid")
+        and len(axes) <= GRID_DIMENSIONS
+        and grid_accuracy
+    ):
+        assert choice.epsilon
+        resolution = Resolution(Gaussian(choice.epsilon, job.period), axes, grid_accuracy)
+        options.append(costs.grid_cost(job, resolution))
+    options.sort(key=lambda cost: (0, cost.seconds) if cost.fits(job.runner) else (1, cost.memory))
+    options[0].require(job.runner)
+    estimates = (
+        f"{cost.method} {f'{cost.seconds:.2g} s' if cost.fits(job.runner) else 'does not fit'}" for cost in options
+    )
+    reason = f"the fastest by estimate: {', '.join(estimates)}" if len(options) > 1 else "the only one that applies"
+    return Plan(choice, options, resolution, reason if method == "auto" else "requested")
+
+
+def _blocks_cost(job: Job, choice: Choice) -> Cost:
+    kernel = choice.kernel
+    if isinstance(kernel, AdaptiveKernel):
+        return costs.adaptive_cost(job, kernel.neighbors)
+    if job.affinities is not None:
+        return costs.sparse_cost(job, job.affinities.nnz)
+    assert choice.epsilon
+    if isinstance(kernel, RadialKernel | VariableKernel):
+        cutoff = kernel.cutoff if isinstance(kernel, RadialKernel) else 2 * gaussian_cutoff(job.settings.tol)
+        share = job.profile.share_within(cutoff * math.sqrt(choice.epsilon))
+        return costs.sparse_cost(job, job.survey.count * (1 + job.survey.count * share))
+    return costs.blocks_cost(job, choice.epsilon)
+
+
+def _objection_to_gaussian(job: Job, epsilon: float) -> str | None:
+    if leaves_bulk_apart(job.profile, epsilon):
+        return "the density varies too much for one width to connect the samples"
+    if len(job.survey.varying) <= GRID_DIMENSIONS:
+        return None
+    if (dimension := job.profile.dimension(epsilon)) > _MOST_GAUSSIAN_DIMENSIONS:
+        return f"the samples fill about {dimension:.0f} dimensions, too many for one width"
+    gaussian, adaptive = costs.blocks_work(job, epsilon)[1], costs.adaptive_work(job)
+    if gaussian > _FAIR_SECONDS + _FAIR_MULTIPLE * adaptive:
+        return f"a fixed width would cost about {gaussian / adaptive:.0f} times as much"
+    return None
+
+
+def _checked_epsilon(job: Job, epsilon: float) -> float:
+    every_row_is_seen = len(job.survey.sample.rows) == job.survey.weighted_count <= 4096
+    if every_row_is_seen and job.profile.neighbours(epsilon).max() < 1e-8:
+        raise job.too_narrow(epsilon, "samples have no neighbours")
+    return epsilon

@@ -9,6 +9,7 @@ import xarray as xr
 
 from dmapdist.arrays import Array
 from dmapdist.errors import InputError, SettingsError
+from dmapdist.kernel_types import WITHOUT_EPSILON, stored_kernel
 from dmapdist.pipeline.settings import Settings
 from dmapdist.resources import Resources
 from dmapdist.storage.points import Points
@@ -39,8 +40,8 @@ class Reference:
         if settings.period is None and np.any(attributes["period"]):
             settings = replace(settings, period=[period or None for period in attributes["period"]])
         if settings.kernel == "auto":
-            settings = replace(settings, kernel=attributes["kernel"])
-        if settings.epsilon == "auto" and settings.kernel == attributes["kernel"] == "gaussian":
+            settings = replace(settings, kernel=stored_kernel(attributes))
+        if settings.epsilon == "auto" and settings.kernel_object.name == attributes["kernel"] not in WITHOUT_EPSILON:
             settings = replace(settings, epsilon=attributes["epsilon"])
         return settings, points
 

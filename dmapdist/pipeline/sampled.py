@@ -7,17 +7,19 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dmapdist.arrays import Array
+from dmapdist.kernels.tiling import wrap
 from dmapdist.operators.partitioned import Partitioned, Parts
-from dmapdist.operators.shuffle import Layout, Mailboxes, fetch_rows, post_rows
+from dmapdist.operators.shuffle import Arrange, Layout, Mailboxes, fetch_rows, plan_splits, post_rows, sort_samples
+from dmapdist.pipeline.costs import Cost
 from dmapdist.pipeline.job import Fit, Job, Rows, signs_from_probes
 from dmapdist.pipeline.strays import Holders, Strays
 from dmapdist.pipeline.survey import normalised
 from dmapdist.progress import stage
 from dmapdist.solvers.accuracy import lanczos_targets, sinkhorn_target
 from dmapdist.solvers.lanczos import Eigenproblem, Modes, lowest_modes
-from dmapdist.solvers.markov import Markov, make_markov
+from dmapdist.solvers.markov import Markov, interpolate, make_markov
 from dmapdist.solvers.sinkhorn import normalise
-from dmapdist.solvers.space import Observer, Product
+from dmapdist.solvers.space import Observer, Product, combine
 
 
 class Columns(NamedTuple):
@@ -25,6 +27,12 @@ class Columns(NamedTuple):
 
     scaling: Array
     eigenvector: Array
+
+
+def sort_job(job: Job, cost: Cost, arrange: Arrange | None = None) -> Layout:
+    sample = job.survey.sample
+    splits = plan_splits(wrap(sample.points, job.period), sample.counts, cost.partitions)
+    return sort_samples(job.runner, job.scratch, job.points, job.period, splits, arrange)
 
 
 def operator_weights(job: Job, layout: Layout, strays: Strays) -> Parts:
@@ -78,6 +86,26 @@ def find_holders(layout: Layout, markov: Markov, modes: Modes, size: int) -> Hol
     return Holders(*map(np.concatenate, zip(*parts, strict=True)))
 
 
+def make_columns(
+    job: Job, layout: Layout, markov: Markov, modes: Modes, repair: Callable[..., Parts] | None = None
+) -> Parts:
+    """u and φ = Pφ/μ at every sample. That last step smooths away most of the residual.
+
+    ``repair`` takes a product's mass, values and sums, and gives shifts and sums that hold at far samples too.
+    """
+    space, eigenvalues, weights, u = layout.space, 1 - modes.gaps, markov.weights, markov.scaling.u
+    columns = space.map(_smoothed, u, modes.vectors, modes.images, markov.stationary, eigenvalues)
+    light = 1e-6 / job.survey.count
+    if min(space.collect(np.min, weights)) > light:
+        return columns
+    # Samples of little or no weight are all but absent from the symmetric form, so interpolate them.
+    mass = space.map(np.multiply, weights, u)
+    values = space.map(_interpolands, u, modes.vectors, markov.stationary, len(eigenvalues))
+    sums = markov.kernel(space.map(_with_mass, mass, values))
+    sums = repair(mass, values, sums) if repair else space.map(_unshifted, sums)
+    return space.map(_interpolated, columns, sums, weights, light, eigenvalues, job.settings.alpha)
+
+
 def finish_fit(
     job: Job,
     epsilon: float,
@@ -88,21 +116,22 @@ def finish_fit(
     strays: Strays,
     histories: tuple[list[float], list[float]],
     attributes: dict[str, Any],
+    extras: Parts | None = None,
 ) -> Fit:
     """Fix scales and signs, and send the rows back towards the input's order."""
-    space, n_modes, probes = layout.space, len(modes.gaps), job.survey.probes().rows
+    space, probes = layout.space, job.survey.probes().rows
     strays.report()
     parts = space.collect(_norms_and_probes, columns, markov.stationary, layout.rows, probes)
     squared_norms, at_probes = (np.sum(part, axis=0) for part in zip(*parts, strict=True))
     factors = signs_from_probes(at_probes) / np.sqrt(squared_norms)
-    scalars = [("row", "i8"), ("weight", "f8"), ("scaling", "f8"), ("stationary", "f8"), ("isolated", "?")]
-    boxes = Mailboxes(job.scratch, "rows", np.dtype([*scalars, ("eigenvector", "f8", (n_modes,))], align=True))
     records = space.map(
-        _records, boxes.dtype, layout.rows, markov.weights, markov.stationary, columns, factors, strays.rows
+        _records, layout.rows, markov.weights, markov.stationary, columns, factors, strays.rows, extras or {}
     )
+    boxes = Mailboxes(job.scratch, "rows", space.collect(getattr, records, "dtype")[0])
     arguments = [(boxes, ranges) for ranges in post_rows(layout, boxes, records, job.pieces)]
     attributes = {**attributes, **strays.attributes()}
-    return Fit(epsilon, modes.gaps, modes.residuals, *histories, _rows_in_order, arguments, attributes)
+    empty_rows = _as_rows(np.empty(0, boxes.dtype))
+    return Fit(epsilon, modes.gaps, modes.residuals, *histories, _rows_in_order, arguments, empty_rows, attributes)
 
 
 @contextmanager
@@ -138,16 +167,60 @@ def _norms_and_probes(columns: Columns, stationary: Array, rows: Array, probes: 
     return np.einsum("i,ij,ij->j", stationary[:, 0], vectors, vectors), at_probes
 
 
+def _smoothed(u: Array, vectors: Array, images: Array, stationary: Array, eigenvalues: Array) -> Columns:
+    pick = np.eye(vectors.shape[1], len(eigenvalues)) / eigenvalues
+    return Columns(u[:, 0], combine([vectors, images], np.vstack([pick, -pick])) / _root_or_one(stationary))
+
+
+def _root_or_one(stationary: Array) -> Array:
+    return np.sqrt(np.where(stationary > 0, stationary, 1))
+
+
+def _interpolands(u: Array, vectors: Array, stationary: Array, n_modes: int) -> Array:
+    """[1/u, φ]: with the mass w u these give K1 and K[uφ]."""
+    return np.hstack([1 / u, vectors[:, :n_modes] / _root_or_one(stationary)])
+
+
+def _with_mass(mass: Array, values: Array) -> Array:
+    return np.hstack([mass, mass * values])
+
+
+def _unshifted(sums: Array) -> tuple[Array, Array]:
+    """A sample that a sparse kernel links to no weight gets φ = 0, the mean."""
+    return np.zeros(len(sums)), np.hstack([np.where(sums[:, :1] > 0, sums[:, :2], 1), sums[:, 2:]])
+
+
+def _interpolated(
+    columns: Columns, sums: tuple[Array, Array], weights: Array, light: float, eigenvalues: Array, alpha: float | None
+) -> Columns:
+    u, vectors = interpolate(*sums, eigenvalues, alpha)
+    return Columns(
+        np.where(weights[:, 0] > 0, columns.scaling, u), np.where(weights > light, columns.eigenvector, vectors)
+    )
+
+
 def _records(
-    dtype: np.dtype, rows: Array, weights: Array, stationary: Array, columns: Columns, factors: Array, strays: Array
+    rows: Array, weights: Array, stationary: Array, columns: Columns, factors: Array, strays: Array, extras: Rows
 ) -> Array:
+    fields = {
+        "row": rows,
+        "weight": weights[:, 0],
+        "stationary": stationary[:, 0],
+        **columns._asdict(),
+        "isolated": np.isin(rows, strays),
+        **extras,
+    }
+    dtype = np.dtype([(name, values.dtype, values.shape[1:]) for name, values in fields.items()], align=True)
     records = np.zeros(len(rows), dtype)
-    records["row"], records["isolated"] = rows, np.isin(rows, strays)
-    records["weight"], records["stationary"], records["scaling"] = weights[:, 0], stationary[:, 0], columns.scaling
-    np.multiply(columns.eigenvector, factors, out=records["eigenvector"])
+    for name, values in fields.items():
+        records[name] = values
+    records["eigenvector"] *= factors
     return records
 
 
+def _as_rows(records: Array) -> Rows:
+    return {name: np.ascontiguousarray(records[name]) for name in records.dtype.names or () if name != "row"}
+
+
 def _rows_in_order(piece: slice, _values: Array, _weights: Array, boxes: Mailboxes, ranges: Array) -> tuple[Rows, None]:
-    records = fetch_rows(boxes, ranges, piece)
-    return {name: np.ascontiguousarray(records[name]) for name in records.dtype.names or () if name != "row"}, None
+    return _as_rows(fetch_rows(boxes, ranges, piece)), None

@@ -10,8 +10,8 @@ import numpy as np
 
 from dmapdist.arrays import Array
 from dmapdist.errors import SettingsError
+from dmapdist.kernel_types import WITHOUT_EPSILON, Kernel, as_kernel
 
-KERNELS = ("auto", "gaussian")
 METHODS = ("auto", "blocks", "grid")
 MOST_MODES = 2000
 Period = float | Sequence[float | None] | None
@@ -36,7 +36,6 @@ class Settings:
         self._require("n_modes", _whole(self.n_modes, 1, MOST_MODES), f"a whole number from 1 to {MOST_MODES}")
         self._require("epsilon", self.epsilon == "auto" or _positive(self.epsilon), "a positive number or 'auto'")
         self._require("alpha", self.alpha is None or _number(self.alpha, -4, 4), "None or a number from -4 to 4")
-        self._require("kernel", self.kernel in KERNELS, f"one of {', '.join(KERNELS)}")
         self._require("method", self.method in METHODS, f"one of {', '.join(METHODS)}")
         self._require("tol", _number(self.tol, 1e-12, 0.5), "a number from 1e-12 to 0.5")
         size = self.min_cluster_size
@@ -45,6 +44,18 @@ class Settings:
         self._require("max_products", _whole(self.max_products, 1, math.inf), "a whole number, 1 or more")
         valid = all(period is None or _positive(period) for period in self._given_periods())
         self._require("period", valid, "a positive number, or a positive number or None per feature")
+
+        name = self.kernel_object.name
+        if name in WITHOUT_EPSILON and self.epsilon != "auto":
+            raise SettingsError(f"The {name} kernel has no epsilon. A numeric epsilon means the fixed Gaussian.")
+        if name not in ("auto", "gaussian") and self.method not in ("auto", "blocks"):
+            raise SettingsError(f"The {self.method} method serves only the Gaussian kernel, not the {name} one.")
+        if self.period is not None and (name == "precomputed" or self.kernel_object.metric == "cosine"):
+            raise SettingsError("A period makes no sense with precomputed affinities or the cosine metric.")
+
+    @property
+    def kernel_object(self) -> Kernel:
+        return as_kernel(self.kernel)
 
     def periods(self, features: int) -> Array:
         """One per feature, with 0 for an open axis."""

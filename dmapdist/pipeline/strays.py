@@ -8,10 +8,11 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
-from scipy.sparse import diags_array
+from scipy.sparse import csr_array, diags_array
 from scipy.sparse.csgraph import connected_components
 
 from dmapdist.arrays import Array
+from dmapdist.errors import InputError
 from dmapdist.kernels.gaussian import Gaussian, sparse_matrix
 from dmapdist.pipeline.job import Job
 from dmapdist.progress import log
@@ -20,6 +21,9 @@ PLAINLY_DETACHED = 1e-4
 """A group whose chance of being left in one step is below this."""
 _MOST_WEIGHT = 0.01
 _LINK_STRENGTHS = (1e-1, 1e-2, 1e-3, 1e-5)
+
+Links = Callable[[Array], csr_array | None]
+"""From suspects' ``points`` to the kernel among them, or None if that is too large."""
 
 
 class Suspects(NamedTuple):
@@ -54,10 +58,14 @@ class Holders(NamedTuple):
     weights: Array
 
 
+def gaussian_links(kernel: Gaussian) -> Links:
+    return lambda points: sparse_matrix(kernel._replace(floor=1e-12, precision=1e-6), points, 3e8)
+
+
 class Strays:
     """The samples set aside so far, and the rules for adding to them."""
 
-    def __init__(self, job: Job, epsilon: float) -> None:
+    def __init__(self, job: Job, epsilon: float | None) -> None:
         self._job, self._epsilon = job, epsilon
         settings, count = job.settings, job.survey.weighted_count
         # With few samples per mode, honest modes are narrow too.
@@ -74,9 +82,9 @@ class Strays:
         """A member of a stray group stays put at least this often."""
         return 0.4 / self.size
 
-    def remove_detached(self, kernel: Gaussian, suspects: Suspects, escape_below: float = PLAINLY_DETACHED) -> bool:
+    def remove_detached(self, links: Links, suspects: Suspects, escape_below: float = PLAINLY_DETACHED) -> bool:
         """Set aside small groups that are rarely left. Returns whether there were any."""
-        return self._remove(self._detached(kernel, suspects, escape_below))
+        return self._remove(self._detached(links, suspects, escape_below))
 
     def remove_holders(self, holders: Holders) -> bool:
         """Set aside the samples that hold half of a stray mode. Returns whether there were any."""
@@ -108,20 +116,19 @@ class Strays:
                 self.rows, self.weight = np.union1d(self.rows, rows), weight
                 return bool(fresh.any())
             if self.size <= 2 or self._job.settings.min_cluster_size:
-                raise self._job.too_narrow(
-                    self._epsilon,
+                evidence = (
                     f"stray samples would take the leading modes, and they hold over {self._most_weight:.0%} of "
-                    "the weight (min_cluster_size=1 keeps them)",
+                    "the weight (min_cluster_size=1 keeps them)"
                 )
+                if self._epsilon is None:
+                    raise InputError(f"The graph falls apart: {evidence}.")
+                raise self._job.too_narrow(self._epsilon, evidence)
             # Groups this common are the data's structure.
             self.size = max(self.size // 2, 2)
 
-    def _detached(
-        self, kernel: Gaussian, suspects: Suspects, escape_below: float
-    ) -> Callable[[int], tuple[Array, Array]]:
+    def _detached(self, links: Links, suspects: Suspects, escape_below: float) -> Callable[[int], tuple[Array, Array]]:
         suspects, matrix = suspects.take(suspects.staying >= self.least_staying).most_suspect(self.most_suspects), None
-        rough = kernel._replace(floor=1e-12, precision=1e-6)
-        while len(suspects.rows) and (matrix := sparse_matrix(rough, suspects.points, 3e8)) is None:
+        while len(suspects.rows) and (matrix := links(suspects.points)) is None:
             suspects = suspects.most_suspect(len(suspects.rows) // 2)
         smallest_group = np.full(len(suspects.rows), np.inf)
         if matrix is not None:

@@ -61,6 +61,11 @@ class Survey:
     has_weightless_rows: bool
     rider_totals: dict[Rider | None, list[Handle]]
 
+    @property
+    def varying(self) -> tuple[int, ...]:
+        """The features that are not constant."""
+        return tuple(np.flatnonzero(self.high > self.low).tolist())
+
     def take_totals(self, rider: Rider) -> list[Handle] | None:
         """What the rider gathered from each run of pieces, if it came along. Frees whatever did."""
         totals = self.rider_totals.get(rider)

@@ -10,8 +10,9 @@ from dmapdist.arrays import Array
 
 SMALLEST_EIGENVALUE = 1e-10
 _ROUNDING = 1e-13
-# The smallest eigenvalue error and residual that products and vectors of each type can be trusted to reach.
-_NOISE = {np.dtype(np.float32): (1e-8, 1e-6), np.dtype(np.float64): (2e-14, 1e-14)}
+_FLOAT32_ROW_ERROR, _FLOAT32_BIAS = 3e-7, 1e-8
+# The smallest eigenvalue error and residual that vectors of each type can be asked to reach.
+_NOISE = {np.dtype(np.float32): (1e-10, 1e-6), np.dtype(np.float64): (2e-14, 1e-14)}
 
 
 def allowed_errors(gaps: Array, tol: float) -> Array:
@@ -38,13 +39,17 @@ def sinkhorn_target(tol: float) -> float:
     return max(tol / 10, 1e-14)
 
 
-def float32_suffices(gaps: Array, tol: float, distinct: float, copies: float) -> bool:
-    """Rounding averages out over ``distinct`` samples, but adds up over the ``copies`` of each."""
+def float32_suffices(gaps: Array, tol: float, distinct: float, copies: float, short_sums: bool = False) -> bool:
+    """Rounding averages out over ``distinct`` samples, but adds up over the ``copies`` of each.
+
+    Long sums also lose their smallest terms, which is a bias that no averaging removes.
+    """
     errors, residuals = lanczos_targets(gaps, tol)
-    least_error, least_residual = _NOISE[np.dtype(np.float32)]
-    row_error = 3e-7 * np.sqrt(min(copies, 256))
+    row_error = _FLOAT32_ROW_ERROR * np.sqrt(min(copies, 256))
+    # Rounding is rough, and a rough residual harms a vector less by the square root of the gap.
+    smooth_residuals = residuals / np.sqrt(np.clip(100 * gaps.max(), 1e-4, 1))
     return bool(
         tol >= max(3e-5, 20 * row_error)
-        and errors.min() >= max(least_error, row_error / np.sqrt(distinct))
-        and residuals.min() >= max(least_residual, row_error)
+        and errors.min() >= max(0 if short_sums else _FLOAT32_BIAS, row_error / np.sqrt(distinct))
+        and smooth_residuals.min() >= 3 * row_error
     )

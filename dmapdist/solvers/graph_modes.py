@@ -33,7 +33,9 @@ def graph_modes(flows: csr_array, n_modes: int) -> GraphModes:
     side = diags_array(1 / root[:, 0])
     matrix = compact(side @ laplacian(flows, np.zeros_like(stationary)) @ side)
     inverse = build_multigrid(flows, 1e-9 * stationary)
-    problem = Eigenproblem(InMemory(), partial(multiply, matrix), root, lambda residual: root * inverse.solve(root * residual))
+    problem = Eigenproblem(
+        InMemory(), partial(multiply, matrix), root, lambda residual: root * inverse.solve(root * residual)
+    )
     modes = lowest_modes(problem, n_modes, _rough_targets, max_products=200, seed=0)
     inverse = build_multigrid(flows, max(0.05 * modes.gaps.max(), 1e-9) * stationary)
     return GraphModes(modes.gaps, modes.vectors / root, stationary[:, None], inverse)

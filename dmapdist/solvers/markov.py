@@ -1,10 +1,11 @@
 """The symmetric form S = diag(s) G diag(s) of the Markov matrix, as an eigenproblem."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from dmapdist.arrays import Array
+from dmapdist.kernels.blockwise import scale_rows, subtract_scaled
 from dmapdist.solvers.lanczos import Eigenproblem
 from dmapdist.solvers.sinkhorn import Scaling
 from dmapdist.solvers.space import Product, Space, Tall
@@ -24,19 +25,32 @@ class Markov:
     s: Tall
     """√(w u v)."""
     stationary: Tall
+    slowness: Tall | None = None
+    """If given, each sample takes a step only once in this many, and L = (I − S) / slowness."""
+
+    def with_kernel(self, kernel: Product) -> "Markov":
+        return replace(self, kernel=kernel)
 
     def eigenproblem(self, dtype: type[np.floating], precondition: Product | None = None) -> Eigenproblem:
+        space = self.space
+        pace = None if self.slowness is None else space.map(np.reciprocal, self.slowness)
+
         def apply(block: Tall) -> Tall:
-            image = self.kernel(self.space.map(_scaled, block, self.s))
-            return self.space.map(_less_scaled, block, image, self.s)
+            image = self.kernel(space.map(scale_rows, block, self.s))
+            return space.map(
+                subtract_scaled, block if pace is None else space.map(scale_rows, block, pace), image, self.s
+            )
 
-        return Eigenproblem(self.space, apply, self.space.map(_root, self.stationary, dtype), precondition)
+        return Eigenproblem(space, apply, space.map(root_in, self.stationary, dtype), precondition)
 
 
-def make_markov(space: Space, kernel: Product, weights: Tall, scaling: Scaling) -> Markov:
-    mass = space.map(_mass, weights, scaling.u, scaling.v)
+def make_markov(space: Space, kernel: Product, weights: Tall, scaling: Scaling, slowness: Tall | None = None) -> Markov:
+    factor = 1.0 if slowness is None else slowness
+    mass = space.map(_mass, weights, scaling.u, scaling.v, factor)
     stationary = space.map(np.divide, mass, sum(space.collect(np.sum, mass)))
-    return Markov(space, kernel, weights, scaling, space.map(_s, weights, scaling.u, scaling.v), stationary)
+    return Markov(
+        space, kernel, weights, scaling, space.map(_s, weights, scaling.u, scaling.v, factor), stationary, slowness
+    )
 
 
 def interpolate(shift: Array, sums: Array, eigenvalues: Array, alpha: float | None) -> tuple[Array, Array]:
@@ -46,26 +60,13 @@ def interpolate(shift: Array, sums: Array, eigenvalues: Array, alpha: float | No
     return np.exp(np.minimum(log_u, _LARGEST_LOG_SCALING)), sums[:, 2:] / (sums[:, :1] * eigenvalues)
 
 
-def _mass(weights: Array, u: Array, v: Array) -> Array:
-    return weights * u / v
-
-
-def _s(weights: Array, u: Array, v: Array) -> Array:
-    return np.sqrt(weights * u * v)
-
-
-def _root(values: Array, dtype: type[np.floating]) -> Array:
+def root_in(values: Array, dtype: type[np.floating]) -> Array:
     return np.sqrt(values).astype(dtype)
 
 
-def _scaled(block: Array, s: Array) -> Array:
-    return np.multiply(block, s, out=np.empty_like(block, order="C"))
+def _mass(weights: Array, u: Array, v: Array, slowness: Array | float) -> Array:
+    return weights * u / v * slowness
 
 
-def _less_scaled(block: Array, image: Array, s: Array) -> Array:
-    # The difference is taken in the image's precision, before rounding to the block's.
-    result = np.empty_like(block, order="C")
-    for start in range(0, len(block), 4096):
-        rows = slice(start, start + 4096)
-        result[rows] = block[rows] - s[rows] * image[rows]
-    return result
+def _s(weights: Array, u: Array, v: Array, slowness: Array | float) -> Array:
+    return np.sqrt(weights * u * v / slowness)

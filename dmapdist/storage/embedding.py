@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
+from dmapdist.arrays import Array
 from dmapdist.errors import InputError, SettingsError
 from dmapdist.storage.moments import Run, mean_and_spread, principal_axes
 from dmapdist.storage.points import Points
@@ -60,7 +61,25 @@ def embed(origin: Points, recipe: Recipe) -> Points:
     elif recipe.scale is not None and points.period is not None:
         scaled = zip(points.period, recipe.scale, strict=True)
         points = replace(points, period=tuple(period * float(by) if period and by else None for period, by in scaled))
-    return _delay(points, recipe.delays, recipe.lag) if recipe.delays else points
+    points = _delay(points, recipe.delays, recipe.lag) if recipe.delays else points
+    return with_unit_length(replace(points, recipe=replace(recipe, unit_length=False))) if recipe.unit_length else points
+
+
+def with_unit_length(points: Points) -> Points:
+    if points.recipe.unit_length:
+        return points
+    if any(points.period or ()):
+        raise SettingsError("The cosine metric makes no sense for periodic features.")
+    values, recipe = map_rows(points.values, _unit_rows), replace(points.recipe, unit_length=True)
+    return replace(points, values=values, recipe=recipe, origin=points.origin or points, delayed=None)
+
+
+def _unit_rows(block: Array) -> Array:
+    norms = np.sqrt(np.square(block, dtype=np.float64).sum(axis=1, keepdims=True))
+    if (norms == 0).any():
+        raise InputError("A sample is all zeros, so it has no direction for the cosine metric. Leave such rows out.")
+    with np.errstate(invalid="ignore"):  # the survey names rows that are not finite
+        return (block / norms).astype(np.result_type(block.dtype, np.float32))
 
 
 def _timeline(points: Points) -> Timeline:

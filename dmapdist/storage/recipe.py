@@ -18,7 +18,7 @@ _ARRAYS = {
     "components": ("pca_components", (_SOURCE, "pca_component"), "principal axes of the scaled features"),
     "variances": ("pca_variance", ("pca_component",), "variance along each principal axis"),
 }
-_SETTINGS = ("standardize", "pca", "delays", "lag", "reading")
+_SETTINGS = ("standardize", "pca", "delays", "lag", "unit_length", "reading")
 NAMES = {_SOURCE, "pca_component", "feature_cell", *(name for name, _, _ in _ARRAYS.values())}
 """What a result may hold besides the grid's coordinates."""
 
@@ -38,6 +38,8 @@ class Recipe:
     pca: int | None = None
     delays: int = 0
     lag: int = 1
+    unit_length: bool = False
+    """Last of all, each point is divided by its norm, for the cosine metric."""
     reading: dict[str, Any] = field(default_factory=dict)
     """The arguments of ``open_points`` that find the same data in another file."""
 

@@ -1,0 +1,51 @@
+"""Row-by-row arithmetic on blocks of vectors, in one pass. NumPy is slow to broadcast over short rows."""
+
+import numpy as np
+
+from dmapdist.arrays import Array
+from dmapdist.kernels.jit import jit
+
+
+def scale_rows(block: Array, scale: Array) -> Array:
+    """scale × block, in the block's type. ``scale`` is a float64 column."""
+    result = np.empty(block.shape, block.dtype)
+    _scale_rows(np.ascontiguousarray(block), scale, result)
+    return result
+
+
+def subtract_scaled(block: Array, other: Array, scale: Array) -> Array:
+    """block − scale × other, taken in float64 and rounded to the block's type."""
+    result = np.empty(block.shape, block.dtype)
+    _subtract_scaled(np.ascontiguousarray(block), np.ascontiguousarray(other), scale, result)
+    return result
+
+
+def add_from_groups(block: Array, values: Array, labels: Array, scale: Array) -> Array:
+    """block + scale × values[labels], where a label past the last row of ``values`` adds nothing."""
+    result = np.array(block, order="C")
+    _add_from_groups(np.ascontiguousarray(values), labels, scale, result)
+    return result
+
+
+@jit
+def _scale_rows(block: Array, scale: Array, result: Array) -> None:
+    for row in range(len(block)):
+        factor = scale[row, 0]
+        for column in range(block.shape[1]):
+            result[row, column] = factor * block[row, column]
+
+
+@jit
+def _subtract_scaled(block: Array, other: Array, scale: Array, result: Array) -> None:
+    for row in range(len(block)):
+        factor = scale[row, 0]
+        for column in range(block.shape[1]):
+            result[row, column] = block[row, column] - factor * other[row, column]
+
+
+@jit
+def _add_from_groups(values: Array, labels: Array, scale: Array, result: Array) -> None:
+    for row in range(len(result)):
+        group, factor = np.uint32(labels[row]), scale[row, 0]
+        for column in range(result.shape[1] if group < len(values) else 0):
+            result[row, column] += factor * values[group, column]

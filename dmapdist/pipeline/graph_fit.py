@@ -1,0 +1,129 @@
+"""Solve for the modes of a sparse kernel, whichever way it was built."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import scipy.sparse
+
+from dmapdist.arrays import Array
+from dmapdist.kernels.blockwise import scale_rows
+from dmapdist.operators.coarse import Coarse
+from dmapdist.operators.graph import Graph, Rows, links_among
+from dmapdist.operators.partitioned import Parts
+from dmapdist.operators.shuffle import Layout
+from dmapdist.pipeline.costs import Cost
+from dmapdist.pipeline.job import Fit, Job
+from dmapdist.pipeline.sampled import (
+    find_holders,
+    finish_fit,
+    make_columns,
+    operator_weights,
+    solve_modes,
+    solve_scaling,
+)
+from dmapdist.pipeline.strays import Strays, Suspects
+from dmapdist.progress import stage
+from dmapdist.solvers.accuracy import float32_suffices
+from dmapdist.solvers.lanczos import Eigenproblem, Modes
+from dmapdist.solvers.markov import Markov
+from dmapdist.solvers.space import Product
+
+# Vectors that are constant on groups have too much energy, so their correction comes out too small.
+_OVERCORRECTION = 1.7
+
+
+@dataclass
+class GraphSolver:
+    job: Job
+    layout: Layout
+    graph: Graph
+    cost: Cost
+    epsilon: float | None = None
+    sinkhorn_residuals: list[float] = field(default_factory=list)
+    lanczos_residuals: list[float] = field(default_factory=list)
+
+    def fit(self, strays: Strays, attributes: dict[str, Any], extras: Parts | None = None) -> Fit:
+        """``extras`` are further variables for the result, as a dict of arrays per partition."""
+        job, layout = self.job, self.layout
+        u = vectors = None
+        while True:
+            markov = self.normalise(operator_weights(job, layout, strays), u)
+            self.sinkhorn_residuals += markov.scaling.residuals
+            u = markov.scaling.u
+            if self._remove_detached(strays, markov):
+                continue
+            modes = self._diagonalise(markov, vectors)
+            vectors = modes.vectors
+            if strays.size == 1 or not strays.remove_holders(find_holders(layout, markov, modes, strays.size)):
+                break
+            self._remove_detached(strays, markov, escape_below=modes.gaps.max())
+        job.check_eigenvalues(self.epsilon, modes.gaps)
+        columns = make_columns(job, layout, markov, modes)
+        attributes = {"method": "blocks", "bytes_per_product": 8 * self.graph.halo_rows, **attributes}
+        histories = self.sinkhorn_residuals, self.lanczos_residuals
+        return finish_fit(
+            job, self.epsilon or 1.0, layout, markov, modes, columns, strays, histories, attributes, extras
+        )
+
+    def normalise(self, weights: Parts, start: Parts | None) -> Markov:
+        return solve_scaling(self.job, self.layout.space, self.graph, weights, start)
+
+    def _diagonalise(self, markov: Markov, start: Parts | None) -> Modes:
+        job, space = self.job, self.layout.space
+        with stage("pilot"):
+            coarse, gaps = self.graph.coarsen(markov, job.settings.n_modes) or (None, None)
+        # The groups' gaps are upper bounds, usually by a factor of two or three.
+        single = gaps is not None and self._float32_suffices(gaps / 3)
+        while True:
+            dtype = np.float32 if single else np.float64
+            problem = markov.with_kernel(self.graph.as_type(dtype)).eigenproblem(dtype)
+            if coarse:
+                start = start or coarse.start(markov.stationary, dtype)
+                problem = Eigenproblem(space, problem.apply, problem.null, _cycle(problem, coarse, markov, dtype))
+            modes = solve_modes(job, problem, dtype, start, self.cost.basis_blocks)
+            self.lanczos_residuals += modes.history
+            if not single or self._float32_suffices(modes.gaps):
+                return modes
+            single, start = False, modes.vectors
+
+    def _float32_suffices(self, gaps: Array) -> bool:
+        return float32_suffices(gaps, self.job.settings.tol, self.job.survey.repetition()[0], copies=1, short_sums=True)
+
+    def _remove_detached(self, strays: Strays, markov: Markov, **threshold: float) -> bool:
+        if strays.size == 1:
+            return False
+        layout, scaling = self.layout, markov.scaling
+        parts = layout.space.collect(
+            _suspects, layout.rows, self.graph.rows, markov.weights, scaling.u, scaling.v,
+            strays.least_staying, strays.most_suspects // layout.space.count,
+        )  # fmt: skip
+        suspects, matrix = (
+            Suspects.join([part[0] for part in parts]),
+            scipy.sparse.block_diag([part[1] for part in parts], "csr"),
+        )
+        suspects = suspects._replace(points=np.arange(len(suspects.rows)))
+        return strays.remove_detached(lambda index: matrix[index][:, index], suspects, **threshold)
+
+
+def _cycle(problem: Eigenproblem, coarse: Coarse, markov: Markov, dtype: type[np.floating]) -> Product:
+    """Smooth, correct on the groups, and smooth again. Sparse products cost less than the steps they save."""
+    space, correction = problem.space, coarse.correction(markov.stationary, dtype, _OVERCORRECTION)
+
+    def smooth(residual: Parts) -> Parts:
+        return space.map(scale_rows, residual, markov.slowness) if markov.slowness else residual
+
+    def precondition(residual: Parts) -> Parts:
+        guess = smooth(residual)
+        guess = space.map(np.add, guess, correction(space.map(np.subtract, residual, problem.apply(guess))))
+        return space.map(np.add, guess, smooth(space.map(np.subtract, residual, problem.apply(guess))))
+
+    return precondition
+
+
+def _suspects(
+    rows: Array, graph: Rows, weights: Array, u: Array, v: Array, least: float, most: int
+) -> tuple[Suspects, Any]:
+    index = np.flatnonzero(weights * u * v >= least)
+    suspects = Suspects(rows[index], index, weights[index, 0], u[index, 0], v[index, 0]).most_suspect(most)
+    return suspects, links_among(graph, suspects.points)

@@ -1,0 +1,68 @@
+"""With no settings, the modes are the ones a scientist was after."""
+
+import logging
+
+import numpy as np
+import pytest
+from reference import circle, sphere
+
+from dmapdist import diffusion_map
+
+GENERATOR = np.random.default_rng(0)
+
+
+def spread_over(result):
+    """The fewest samples that hold half of any mode."""
+    shares = np.sort(result.stationary.values[:, None] * result.eigenvector.values**2, axis=0)[::-1]
+    return (np.cumsum(shares, axis=0) < 0.5).sum(axis=0).min() + 1
+
+
+@pytest.mark.parametrize(
+    ("points", "rates", "error"),
+    [
+        (circle(3000), [0.5, 0.5, 2, 2], 0.08),
+        (sphere(20_000), [1, 1, 1, 3], 0.04),
+        (GENERATOR.normal(size=(5000, 2)), [0.5, 0.5], 0.08),
+        (GENERATOR.uniform(size=(200_000, 1)), [np.pi**2 / 2, 2 * np.pi**2], 0.01),
+        (np.pad(circle(2000), [(0, 0), (0, 8)]) + 0.02 * GENERATOR.normal(size=(2000, 10)), [0.5, 0.5], 0.15),
+    ],
+)
+def test_known_spectra(points, rates, error):
+    result = diffusion_map(points)
+    assert result.attrs["kernel"] == "gaussian"
+    np.testing.assert_allclose(result.rate[: len(rates)], rates, rtol=error)
+
+
+@pytest.mark.parametrize(
+    "points",
+    [
+        GENERATOR.standard_t(3, size=(4000, 12)),
+        GENERATOR.standard_cauchy(size=(4000, 2)),
+        np.vstack([1e-3 * GENERATOR.normal(size=(3000, 2)), 9 + GENERATOR.normal(size=(400, 2))]),
+    ],
+)
+def test_uneven_data_gets_the_adaptive_kernel(points, caplog):
+    with caplog.at_level(logging.INFO, "dmapdist"):
+        result = diffusion_map(points)
+    assert result.attrs["kernel"] == "adaptive"
+    assert result.attrs["kernel_reason"] in caplog.text
+    assert spread_over(result) >= 8
+
+
+def test_a_numeric_epsilon_means_the_gaussian():
+    assert diffusion_map(GENERATOR.normal(size=(500, 30)), epsilon=20).attrs["kernel"] == "gaussian"
+
+
+def test_many_clusters_and_a_rare_state_stay():
+    blobs = [0.1 * GENERATOR.normal(size=(size, 2)) + [5 * place, 0] for place, size in enumerate([*[400] * 12, 60])]
+    result = diffusion_map(np.vstack(blobs), n_modes=14)
+    assert int(result.unresolved.sum()) == 12
+    assert result.isolated.mean() <= 0.01
+    assert result.isolated[-60:].mean() < 0.2
+
+
+@pytest.mark.parametrize("count", [12, 30, 200])
+def test_small_data_and_many_modes(count):
+    result = diffusion_map(circle(count), n_modes=max(count // 3, 10))
+    assert result.eigenvalue.min() > 1e-10
+    assert not result.unresolved.any()
