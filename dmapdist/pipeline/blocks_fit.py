@@ -69,11 +69,11 @@ class _Solver:
                 continue
             markov, modes = self._diagonalise(markov, pilot, np.minimum(gaps, 0.99), vectors)
             u, vectors = markov.scaling.u, modes.vectors
-            if strays.size == 1 or not strays.remove_holders(find_holders(layout, markov, modes, strays.size)):
+            if strays.size == 1 or not strays.remove_holders(
+                find_holders(layout, markov, modes, strays.size), modes.gaps
+            ):
                 return markov, modes
-            strays.remove_detached(
-                gaussian_links(kernel), self._suspects(markov, strays), escape_below=modes.gaps.max()
-            )
+            strays.remove_detached(gaussian_links(kernel), self._suspects(markov, strays))
 
     def _diagonalise(
         self, markov: Markov, pilot: Pilot | None, gaps: Array, start: Parts | None

@@ -55,9 +55,11 @@ class GraphSolver:
                 continue
             modes = self._diagonalise(markov, vectors)
             vectors = modes.vectors
-            if strays.size == 1 or not strays.remove_holders(find_holders(layout, markov, modes, strays.size)):
+            if strays.size == 1 or not strays.remove_holders(
+                find_holders(layout, markov, modes, strays.size), modes.gaps
+            ):
                 break
-            self._remove_detached(strays, markov, escape_below=modes.gaps.max())
+            self._remove_detached(strays, markov)
         job.check_eigenvalues(self.epsilon, modes.gaps)
         columns = make_columns(job, layout, markov, modes)
         attributes = {"method": "blocks", "bytes_per_product": 8 * self.graph.halo_rows, **attributes}
@@ -90,7 +92,7 @@ class GraphSolver:
     def _float32_suffices(self, gaps: Array) -> bool:
         return float32_suffices(gaps, self.job.settings.tol, self.job.survey.repetition()[0], copies=1, short_sums=True)
 
-    def _remove_detached(self, strays: Strays, markov: Markov, **threshold: float) -> bool:
+    def _remove_detached(self, strays: Strays, markov: Markov) -> bool:
         if strays.size == 1:
             return False
         layout, scaling = self.layout, markov.scaling
@@ -103,7 +105,7 @@ class GraphSolver:
             scipy.sparse.block_diag([part[1] for part in parts], "csr"),
         )
         suspects = suspects._replace(points=np.arange(len(suspects.rows)))
-        return strays.remove_detached(lambda index: matrix[index][:, index], suspects, **threshold)
+        return strays.remove_detached(lambda index: matrix[index][:, index], suspects)
 
 
 def _cycle(problem: Eigenproblem, coarse: Coarse, markov: Markov, dtype: type[np.floating]) -> Product:

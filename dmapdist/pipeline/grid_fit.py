@@ -87,13 +87,15 @@ class _Solver:
             if strays.size == 1:
                 return
             suspects, vectors = self._current_suspects(max(1 - self.gaps.max(), 0.1), self.field)
-            shares = (suspects.weights * suspects.u / suspects.v / self.reading.partition_function)[
-                :, None
-            ] * vectors**2
+            shares = (
+                (suspects.weights * suspects.u / suspects.v / self.reading.partition_function)[:, None]
+                * vectors
+                * np.abs(vectors)
+            )
             columns = (np.broadcast_to(field[:, None], shares.shape) for field in (suspects.rows, suspects.weights))
-            if not strays.remove_holders(Holders(shares, *columns)):
+            if not strays.remove_holders(Holders(shares, *columns), self.gaps):
                 return
-            strays.remove_detached(gaussian_links(self.kernel), suspects, escape_below=self.gaps.max())
+            strays.remove_detached(gaussian_links(self.kernel), suspects)
 
     def finish(self) -> Fit:
         job, survey, tol = self.job, self.job.survey, self.job.settings.tol

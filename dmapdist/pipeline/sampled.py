@@ -151,11 +151,12 @@ def _without(weights: Array, rows: Array, strays: Array) -> Array:
 
 
 def _holders(vectors: Array, n_modes: int, rows: Array, weights: Array, size: int) -> Holders:
-    shares = np.square(vectors[:, :n_modes].T, order="C")
     # Only these can be among a few samples that hold half of a mode, give or take 1% of it.
-    candidates = np.flatnonzero(shares.max(axis=0) >= 0.01 / size)
-    top = candidates[np.argsort(-shares[:, candidates], axis=1)[:, :size]]
-    return Holders(np.take_along_axis(shares, top, axis=1).T, rows[top.T], weights[top.T, 0])
+    candidates = np.unique(np.flatnonzero(np.abs(vectors) >= np.sqrt(0.01 / size)) // vectors.shape[1])
+    values = vectors[candidates, :n_modes]
+    order = np.argsort(-np.abs(values), axis=0)[:size]
+    values = np.take_along_axis(values, order, axis=0)
+    return Holders(values * np.abs(values), rows[candidates[order]], weights[candidates[order], 0])
 
 
 def _norms_and_probes(columns: Columns, stationary: Array, rows: Array, probes: Array) -> tuple[Array, Array]:

@@ -17,9 +17,10 @@ from dmapdist.kernels.gaussian import Gaussian, sparse_matrix
 from dmapdist.pipeline.job import Job
 from dmapdist.progress import log
 
-PLAINLY_DETACHED = 1e-4
+_PLAINLY_DETACHED = 1e-4
 """A group whose chance of being left in one step is below this."""
 _MOST_WEIGHT = 0.01
+_MINORITY = 0.15
 _LINK_STRENGTHS = (1e-1, 1e-2, 1e-3, 1e-5)
 
 Links = Callable[[Array], csr_array | None]
@@ -54,6 +55,7 @@ class Holders(NamedTuple):
     """The samples with the largest shares of each mode: arrays of (candidate, mode)."""
 
     shares: Array
+    """π φ², with the sign of φ."""
     rows: Array
     weights: Array
 
@@ -72,6 +74,7 @@ class Strays:
         automatic = int(np.clip(job.survey.effective_count // 200, 2, 20)) if count >= 4 * settings.n_modes else 1
         self.size = settings.min_cluster_size or automatic
         self.rows = np.zeros(0, np.int64)
+        self._escape_below = 0.0
         self.weight = 0.0
         """Their share of the weight as given."""
         self._most_weight = max(_MOST_WEIGHT, min(5 / job.survey.effective_count, 0.1))
@@ -82,15 +85,21 @@ class Strays:
         """A member of a stray group stays put at least this often."""
         return 0.4 / self.size
 
-    def remove_detached(self, links: Links, suspects: Suspects, escape_below: float = PLAINLY_DETACHED) -> bool:
+    def remove_detached(self, links: Links, suspects: Suspects) -> bool:
         """Set aside small groups that are rarely left. Returns whether there were any."""
+        escape_below, self._escape_below = max(self._escape_below, _PLAINLY_DETACHED), 0.0
         return self._remove(self._detached(links, suspects, escape_below))
 
-    def remove_holders(self, holders: Holders) -> bool:
+    def remove_holders(self, holders: Holders, gaps: Array) -> bool:
         """Set aside the samples that hold half of a stray mode. Returns whether there were any."""
-        order = np.lexsort((holders.rows, -holders.shares), axis=0)
+        order = np.lexsort((holders.rows, -np.abs(holders.shares)), axis=0)[: self.size]
         shares, rows, weights = (np.take_along_axis(field, order, axis=0) for field in holders)
-        needed = (np.cumsum(shares, axis=0) < 0.5).sum(axis=0) + 1
+        needed = (np.cumsum(np.abs(shares), axis=0) < 0.5).sum(axis=0) + 1
+        # A mode within a small real cluster is narrow too, but it has both signs there.
+        needed[np.minimum(shares.clip(min=0).sum(axis=0), -shares.clip(max=0).sum(axis=0)) > _MINORITY] = self.size
+        # Any group that is left less often than the fastest mode decays would take a mode next. If every
+        # mode is stray, the real ones lie well above.
+        self._escape_below = gaps.max() * (10 if (needed < self.size).all() and gaps.max() < 0.01 else 1)
 
         def chosen(size: int) -> tuple[Array, Array]:
             mask = (np.arange(len(shares))[:, None] < needed) & (needed < size) & (needed <= len(shares))
