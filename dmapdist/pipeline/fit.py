@@ -17,8 +17,8 @@ from dmapdist.pipeline.job import Fit, Job
 from dmapdist.pipeline.methods import Delivered, fit_and_deliver
 from dmapdist.pipeline.opening import open_job
 from dmapdist.pipeline.output import gather_result, store_result
-from dmapdist.pipeline.reference import Reference, open_reference
 from dmapdist.pipeline.precomputed_fit import as_affinities, row_numbers
+from dmapdist.pipeline.reference import Reference, open_reference
 from dmapdist.pipeline.settings import Period, Settings
 from dmapdist.pipeline.warm_start import plan_warm_start
 from dmapdist.resources import Resources
@@ -124,7 +124,10 @@ def diffusion_map(
     target = Location.of(output, resources.storage_options)
     if not (workspace_of(target) / COMMIT).exists():
         check_output(target, overwrite)
-    with claim_output(target) as workspace, open_job(labelled, settings, client, resources, workspace, affinities) as job:
+    with (
+        claim_output(target) as workspace,
+        open_job(labelled, settings, client, resources, workspace, affinities) as job,
+    ):
 
         def store(job: Job, fit: Fit) -> Location:
             store_result(job, fit, draft := workspace.new_draft())

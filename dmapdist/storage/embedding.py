@@ -62,7 +62,9 @@ def embed(origin: Points, recipe: Recipe) -> Points:
         scaled = zip(points.period, recipe.scale, strict=True)
         points = replace(points, period=tuple(period * float(by) if period and by else None for period, by in scaled))
     points = _delay(points, recipe.delays, recipe.lag) if recipe.delays else points
-    return with_unit_length(replace(points, recipe=replace(recipe, unit_length=False))) if recipe.unit_length else points
+    return (
+        with_unit_length(replace(points, recipe=replace(recipe, unit_length=False))) if recipe.unit_length else points
+    )
 
 
 def with_unit_length(points: Points) -> Points:
