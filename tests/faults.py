@@ -46,20 +46,19 @@ class Outcome(NamedTuple):
 
 
 class Process:
-    """The ``dmapdist`` command in a process of its own, which sends itself ``sent`` at a step.
+    """The ``dmapdist`` command in a process of its own, which sends ``sent`` to itself, or to ``victim``, at a step.
 
     It is forked from one that has imported the package, which saves seconds. ``setup`` runs in it first.
     """
 
-    def __init__(self, *arguments, step="never", sent=signal.SIGKILL, occurrence=1, setup=None):
+    def __init__(self, *arguments, step="never", sent=signal.SIGKILL, occurrence=1, setup=None, victim=None):
         context = multiprocessing.get_context("forkserver")
         context.set_forkserver_preload(["dmapdist.jobs", "s3fs"])
         self._printed, sender = context.Pipe(duplex=False)
         self._process = context.Process(
-            target=_command, args=([*map(str, arguments)], step, sent, occurrence, setup, sender)
+            target=_command, args=([*map(str, arguments)], step, sent, victim, occurrence, setup, sender)
         )
         self._process.start()
-        self.pid = self._process.pid
 
     def wait(self, seconds=200):
         self._process.join(seconds)
@@ -72,13 +71,16 @@ class Process:
         return Outcome(self._process.exitcode, None)
 
 
-def _command(arguments, step, sent, occurrence, setup, sender):
+def _command(arguments, step, sent, victim, occurrence, setup, sender):
     from dmapdist.cli import main
 
     if setup:
         setup()
     log = logging.getLogger("dmapdist")
-    with at_step(step, lambda: os.kill(os.getpid(), sent), occurrence), redirect_stdout(io.StringIO()) as printed:
+    with (
+        at_step(step, lambda: os.kill(victim or os.getpid(), sent), occurrence),
+        redirect_stdout(io.StringIO()) as printed,
+    ):
         log.setLevel = lambda _: None  # the command would turn off the lines that name the steps
         sys.stderr = open(os.devnull, "w")  # noqa: SIM115
         code = main([*arguments, "--json"])
@@ -98,11 +100,11 @@ def free_port():
         return server.getsockname()[1]
 
 
-def wait_until(condition, seconds=90):
+def wait_until(condition, seconds=90, pause=0.05):
     deadline = time.monotonic() + seconds
     while not (value := condition()):
         assert time.monotonic() < deadline, "timed out"
-        time.sleep(0.05)
+        time.sleep(pause)
     return value
 
 
