@@ -66,7 +66,14 @@ def open_client(resources: Resources, **cluster: Any) -> Iterator[Client | None]
         else:
             batch = stack.enter_context(_slurm_cluster(options.slurm))
             batch.scale(options.workers)
-            yield stack.enter_context(Client(batch))
+            client = stack.enter_context(Client(batch))
+            # The plan is made for the workers that are there, and the first alone may be too small for the job.
+            try:
+                client.wait_for_workers(options.workers, timeout=resources.worker_timeout)
+            except TimeoutError as error:
+                if not client.nthreads():
+                    raise TransientError(f"SLURM started no workers in {resources.worker_timeout:g} s.") from error
+            yield client
 
 
 def _connect(options: ClusterOptions, timeout: float) -> Client:
@@ -94,7 +101,8 @@ def _slurm_cluster(arguments: dict[str, Any]) -> Any:
     if not (arguments.get("interface") or scheduler.get("interface") or scheduler.get("host")):
         raise SettingsError("[cluster.slurm] needs interface, such as 'ib0', so that the scheduler listens only there.")
     try:
-        return SLURMCluster(**{"security": True, **arguments, "scheduler_options": scheduler})
+        defaults = {"security": True, "shared_temp_directory": os.getcwd()}
+        return SLURMCluster(**{**defaults, **arguments, "scheduler_options": scheduler})
     except (TypeError, ValueError) as error:
         raise SettingsError(f"[cluster.slurm]: {error}") from error
 
