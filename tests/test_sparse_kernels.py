@@ -11,8 +11,17 @@ from scipy.spatial import cKDTree
 from scipy.spatial.distance import cdist
 from scipy.stats import norm
 
-from dmapdist import AdaptiveKernel, InputError, RadialKernel, SettingsError, VariableKernel, diffusion_map
+from dmapdist import (
+    AdaptiveKernel,
+    GaussianKernel,
+    InputError,
+    RadialKernel,
+    SettingsError,
+    VariableKernel,
+    diffusion_map,
+)
 from dmapdist.operators import search
+from dmapdist.storage.preparation import prepare_like
 
 
 def self_tuning(points, k=15):
@@ -183,3 +192,16 @@ def test_scanpy_connectivities_give_scanpys_eigenvalues():
 def test_refusals(points, settings, message):
     with pytest.raises((InputError, SettingsError), match=message):
         diffusion_map(points, **settings)
+
+
+@pytest.mark.parametrize("kind", [AdaptiveKernel, GaussianKernel])
+def test_cosine_metric_ignores_length_in_fit_and_transform(kind):
+    directions, lengths = sphere(800), np.random.default_rng(0).lognormal(size=(800, 1))
+    plain, result = (
+        diffusion_map(directions, kernel=kind()),
+        diffusion_map(directions * lengths, kernel=kind(metric="cosine")),
+    )
+    np.testing.assert_allclose(result.rate, plain.rate, rtol=2e-4)
+    np.testing.assert_allclose(prepare_like(result, 7 * directions).read(slice(0, 800))[0], directions)
+    with pytest.raises(InputError, match="all zeros"):
+        diffusion_map(directions * (np.arange(800) != 5)[:, None], kernel=kind(metric="cosine"))

@@ -9,6 +9,7 @@ SETTINGS = (
     "epsilon",
     "alpha",
     "period",
+    "target",
     "kernel",
     "method",
     "tol",
@@ -32,6 +33,7 @@ def add_settings_options(parser: argparse.ArgumentParser) -> None:
         "--period", type=period, nargs="+", action="extend", metavar="P",
         help="one period for all features, or one each: a number, a multiple of pi such as 2pi, or none",
     )  # fmt: skip
+    group.add_argument("--target", choices=["uniform"], help="the invariant density (default: the samples' own)")
     group.add_argument("--kernel", help="auto, gaussian, adaptive or variable (default: auto)")
     group.add_argument("--method", help="auto, blocks or grid (default: auto)")
     group.add_argument("--tol", type=float, help="error allowed in each rate, relative to the largest (default: 1e-4)")

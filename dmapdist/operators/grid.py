@@ -23,7 +23,6 @@ from dmapdist.kernels.lattice import (
     label_rows,
     lagrange_weights,
     make_field,
-    spread,
     touched_nodes,
 )
 from dmapdist.kernels.transfer import Transfer, build_transfer, by_panels, cover
@@ -118,9 +117,8 @@ class Grid(NamedTuple):
     def field(self, values: Array) -> Field:
         return make_field(self.resolution.lattice, self.keys, self.slots, values)
 
-    def node_weights(self, points: Array, weights: Array) -> Array:
-        """What some of the samples put on the nodes."""
-        bricks = spread(self.resolution.lattice, points, weights, None, math.inf)
+    def node_weights(self, bricks: Bricks | None) -> Array:
+        """What some of the samples, or the same samples with other weights, put on the nodes."""
         assert bricks
         slots = self.slots[label_rows(bricks.keys, known=self.keys)[0]]
         return np.bincount(slots.ravel(), bricks.weights[:, : slots.shape[1]].ravel(), len(self.weights))[:, None]

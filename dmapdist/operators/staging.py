@@ -41,23 +41,23 @@ class StagedArray:
 
 def stage(points: Points, runner: Runner, scratch: Scratch) -> Points:
     """Points that are small to send. A Dask array is computed once, and no array enters a task graph."""
-    pieces = points.pieces(runner.threads)
-
-    def staged(array: Any, name: str, dtype: np.dtype) -> Any:
-        lazy = isinstance(array, dask.array.Array)
-        if not lazy and (runner.in_process or not isinstance(array, np.ndarray)):
-            return array
-        target = StagedArray(scratch, name, array.shape, dtype, pieces[0].stop)
-        if lazy:
-            chunks = (target.step, *array.shape[1:])
-            runner.compute(dask.array.store(array.rechunk(chunks), target, lock=False, compute=False))  # type: ignore[arg-type]
-        else:
-            for piece in pieces:
-                target[piece,] = array[piece]
-        return target
-
     return replace(
         points.unlabelled(),
-        values=staged(points.values, "values", points.dtype),
-        weights=staged(points.weights, "weights", np.dtype(np.float64)),
+        values=stage_array(points.values, "values", points.dtype, points, runner, scratch),
+        weights=stage_array(points.weights, "weights", np.dtype(np.float64), points, runner, scratch),
     )
+
+
+def stage_array(array: Any, name: str, dtype: np.dtype, points: Points, runner: Runner, scratch: Scratch) -> Any:
+    """For an array with a row for each of the points."""
+    lazy, pieces = isinstance(array, dask.array.Array), points.pieces(runner.threads)
+    if not lazy and (runner.in_process or not isinstance(array, np.ndarray)):
+        return array
+    target = StagedArray(scratch, name, array.shape, dtype, pieces[0].stop)
+    if lazy:
+        chunks = (target.step, *array.shape[1:])
+        runner.compute(dask.array.store(array.rechunk(chunks), target, lock=False, compute=False))  # type: ignore[arg-type]
+    else:
+        for piece in pieces:
+            target[piece,] = array[piece]
+    return target

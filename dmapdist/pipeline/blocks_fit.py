@@ -148,7 +148,18 @@ def fit_blocks(job: Job, epsilon: float, cost: Cost) -> Fit:
     )
     attributes = {"method": "blocks", "bytes_per_product": solver.operator.bytes_moved(1)}
     histories = solver.sinkhorn_residuals, solver.lanczos_residuals
-    return finish_fit(job, epsilon, solver.layout, markov, modes, columns, strays, histories, attributes)
+    return finish_fit(
+        job,
+        epsilon,
+        solver.layout,
+        markov,
+        modes,
+        columns,
+        strays,
+        histories,
+        attributes,
+        with_error_bars=job.settings.alpha is None,
+    )
 
 
 def _amplification(markov: Markov) -> float:

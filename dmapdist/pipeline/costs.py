@@ -36,7 +36,9 @@ class Cost(NamedTuple):
     vector_entries: float = 0
     """Per worker, at the peak of Lanczos. ``memory`` counts them as float32."""
     optional_memory: float = 0
-    """More that the method will use, to keep entries or for float64."""
+    """More that the method may use, to keep entries or for float64."""
+    useful_memory: float = 0
+    """The most that it could put to use."""
 
     def spare_memory(self, dtype: type[np.floating]) -> float:
         """What is left for kept entries."""
@@ -45,6 +47,11 @@ class Cost(NamedTuple):
     def needed(self, runner: Runner) -> float:
         """Against the job's limit, which on threads leaves out the caller's own process."""
         return self.memory + (0 if runner.in_process else PROCESS_BYTES)
+
+    def peak(self, runner: Runner) -> float:
+        """The most that a worker's process should reach, with room for what the allocator holds back."""
+        peak = PROCESS_BYTES + 1e8 + 1.3 * self.memory + min(self.optional_memory, self.useful_memory)
+        return peak if runner.in_process else min(peak, runner.memory)
 
     def fits(self, runner: Runner) -> bool:
         return self.needed(runner) <= runner.memory
@@ -67,9 +74,10 @@ def count_partitions(runner: Runner, seconds_per_product: float, block_bytes: fl
     return least * math.ceil(block_bytes / _PARTITION_BYTES / least)
 
 
-def kernel_entries(job: Job, reach: float) -> float:
-    """The pairs of samples, counted once, that share tiles within this distance."""
+def _gaussian_entries(job: Job, epsilon: float) -> float:
+    """The pairs of samples, counted once, that share tiles within the kernel's reach."""
     count = job.survey.count
+    reach = math.sqrt(2 * epsilon * math.log(1e3 * math.sqrt(count) / job.settings.tol))
     return count * max(count * job.profile.share_within(reach + job.profile.distance_holding(TILE / count)), TILE) / 2
 
 
@@ -77,7 +85,7 @@ def blocks_work(job: Job, epsilon: float, kept_bytes: float = 0) -> tuple[float,
     """Seconds on one core: for a product, and for the whole fit."""
     count, features, tol = job.survey.count, job.points.features, job.settings.tol
     width, precision = block_width(job.settings.n_modes), 1 if tol >= 3e-5 else 2
-    entries = kernel_entries(job, math.sqrt(2 * epsilon * math.log(1e3 * math.sqrt(count) / tol)))
+    entries = _gaussian_entries(job, epsilon)
     kept = min(kept_bytes / (4 * precision), entries) if features > 8 or precision > 1 else 0
     making = (0.35 + features / 45) * 1e-9 * precision
     remaking, applying = (entries - kept) * making, entries * width * 0.06e-9 * precision + count * width * 3e-8
@@ -87,6 +95,8 @@ def blocks_work(job: Job, epsilon: float, kept_bytes: float = 0) -> tuple[float,
 
 def blocks_cost(job: Job, epsilon: float) -> Cost:
     cost = sampled_cost(job, blocks_work(job, epsilon)[0], 12 * job.points.features)
+    kept = 12 * _gaussian_entries(job, epsilon) / min(cost.partitions, job.runner.workers)
+    cost = cost._replace(useful_memory=cost.useful_memory + kept)
     return _timed(job, cost, blocks_work(job, epsilon, cost.optional_memory * job.runner.workers)[1])
 
 
@@ -97,14 +107,14 @@ def adaptive_work(job: Job) -> float:
 def adaptive_cost(job: Job, neighbors: int) -> Cost:
     points = 2.5 * job.points.features * job.points.dtype.itemsize
     cost = sampled_cost(job, adaptive_work(job) / 20, 24 * neighbors, search_bytes_per_row=points + 70 * neighbors)
-    return _timed(job, cost._replace(optional_memory=4 * cost.vector_entries), adaptive_work(job))
+    return _timed(job, cost, adaptive_work(job))
 
 
 def sparse_cost(job: Job, entries: float) -> Cost:
     """For a kernel with this many stored entries."""
     product = entries * block_width(job.settings.n_modes) * 2e-10
     cost = sampled_cost(job, product, 12 * job.points.features + 45 * entries / job.survey.count)
-    return _timed(job, cost._replace(optional_memory=4 * cost.vector_entries), 50 * product + entries * 8e-8)
+    return _timed(job, cost, 50 * product + entries * 8e-8)
 
 
 def sampled_cost(job: Job, seconds_per_product: float, bytes_per_row: float, search_bytes_per_row: float = 0) -> Cost:
@@ -127,7 +137,17 @@ def sampled_cost(job: Job, seconds_per_product: float, bytes_per_row: float, sea
         # Dask spills idle partitions to disk, so a few at a time must fit.
         memory = max(budget, memory * min(2 * runner.threads / partitions, 1))
     scratch = count * (16 + job.points.dtype.itemsize * features + 40 + 8 * n_modes)
-    return Cost("blocks", 0, memory, scratch, partitions, basis_blocks, vector_entries, max(0.9 * (budget - memory), 0))
+    return Cost(
+        "blocks",
+        0,
+        memory,
+        scratch,
+        partitions,
+        basis_blocks,
+        vector_entries,
+        max(0.9 * (budget - memory), 0),
+        4 * vector_entries,
+    )
 
 
 def _timed(job: Job, cost: Cost, work: float) -> Cost:

@@ -4,7 +4,6 @@ import os
 import uuid
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import distributed
@@ -20,6 +19,7 @@ from dmapdist.pipeline.output import gather_result, store_result
 from dmapdist.pipeline.precomputed_fit import as_affinities, row_numbers
 from dmapdist.pipeline.reference import Reference, open_reference
 from dmapdist.pipeline.settings import Period, Settings
+from dmapdist.pipeline.target import target_kind
 from dmapdist.pipeline.warm_start import plan_warm_start
 from dmapdist.resources import Resources
 from dmapdist.storage.locations import Location
@@ -40,6 +40,7 @@ def diffusion_map(
     alpha: float | None = None,
     period: Period = None,
     weights: Any = None,
+    target: Any = None,
     kernel: Any = "auto",
     method: str = "auto",
     tol: float = 1e-4,
@@ -72,6 +73,9 @@ def diffusion_map(
         One period for all features, or a period or None for each.
     weights
         One non-negative number per sample, or the name of such a variable in the input.
+    target
+        The invariant density to aim for in place of the samples' own: ``"uniform"``, log p per sample, or
+        a function that gives log p for an array of points. p need not be normalised.
     kernel, method
         Which kernel, and how to apply it. A named method is used or refused, never swapped.
     tol
@@ -108,7 +112,9 @@ def diffusion_map(
     >>> diffusion_map(angles, n_modes=4, epsilon=0.05, period=2 * np.pi).rate.values.round(3)
     array([0.5, 0.5, 2. , 2. ])
     """
-    given = Settings(n_modes, epsilon, alpha, period, kernel, method, tol, min_cluster_size, seed, max_products)
+    given = Settings(
+        n_modes, epsilon, alpha, period, kernel, method, tol, min_cluster_size, seed, max_products, target_kind(target)
+    )
     resources = resources or Resources()
     affinities = as_affinities(points) if given.kernel_object.name == "precomputed" else None
     points = points if affinities is None else row_numbers(affinities)
@@ -116,17 +122,17 @@ def diffusion_map(
     reference = None if like is None else open_reference(like, resources)
     settings, labelled = reference.pass_on(given, labelled) if reference else (given, labelled)
     if output is None:
-        with open_job(labelled, settings, client, resources, affinities=affinities) as job:
+        with open_job(labelled, settings, client, resources, None, affinities, target) as job:
             # Without an output, checkpoints are good only against the loss of a worker.
-            place = None if job.runner.in_process else job.scratch.location / "checkpoint"
-            return _fit(job, given, reference, place, gather_result)
+            folder = None if job.runner.in_process else job.scratch.location / "checkpoint"
+            return _fit(job, given, reference, folder, gather_result)
 
-    target = Location.of(output, resources.storage_options)
-    if not (workspace_of(target) / COMMIT).exists():
-        check_output(target, overwrite)
+    place = Location.of(output, resources.storage_options)
+    if not (workspace_of(place) / COMMIT).exists():
+        check_output(place, overwrite)
     with (
-        claim_output(target) as workspace,
-        open_job(labelled, settings, client, resources, workspace, affinities) as job,
+        claim_output(place) as workspace,
+        open_job(labelled, settings, client, resources, workspace, affinities, target) as job,
     ):
 
         def store(job: Job, fit: Fit) -> Location:
@@ -134,15 +140,15 @@ def diffusion_map(
             return draft
 
         def stored() -> xr.Dataset:
-            return open_result(target.url, storage_options=target.options)
+            return open_result(place.url, storage_options=place.options)
 
         fingerprint = _fingerprint(job, given)
         if reference and reference.stands_if_unchanged and reference.result.attrs.get("fingerprint") == fingerprint:
             return reference.result
         # A run that died while publishing has already done this very job.
         if not (workspace.inherited_commit and stored().attrs.get("fingerprint") == fingerprint):
-            check_output(target, overwrite)
-            publish(workspace, _fit(job, given, reference, workspace.checkpoint, store), target, overwrite)
+            check_output(place, overwrite)
+            publish(workspace, _fit(job, given, reference, workspace.checkpoint, store), place, overwrite)
         return stored()
 
 
@@ -158,13 +164,13 @@ def _fit(
     checkpoints = Checkpoints(checkpoint_folder, key)
     abandoned: list[Scratch] = []
 
-    def finish(job: Job, fit: Fit) -> Delivered:
+    def finish(solved: Job, fit: Fit) -> Delivered:
         checkpoints.release()
         attributes = fit.attributes | {"fingerprint": _fingerprint(job, given)}
         if checkpoints.resumed_from:
             attributes["resumed_from"] = checkpoints.resumed_from
         fit = replace(fit, attributes=attributes)
-        return deliver(job, align(job, fit, reference) if reference else fit)
+        return deliver(solved, align(solved, fit, reference) if reference else fit)
 
     def attempt() -> Delivered:
         while abandoned:
@@ -175,7 +181,7 @@ def _fit(
         current = replace(job, scratch=scratch, checkpoints=checkpoints, warm_start=plan_warm_start(job, reference))
         checkpoints.begin_attempt()
         try:
-            return fit_and_deliver(current, partial(finish, current))
+            return fit_and_deliver(current, finish)
         finally:
             checkpoints.release()
             job.survey.rider_totals.clear()
@@ -186,4 +192,4 @@ def _fit(
 def _fingerprint(job: Job, settings: Settings) -> str:
     """Of the points' content, whatever their chunks, and of the settings that bear on the answer."""
     content = (job.survey.count, job.points.features, sum(job.survey.fingerprints) % 2**64)
-    return tokenize(content, job.affinities, vars(settings) | {"max_products": None})
+    return tokenize(content, job.affinities, job.target and job.target.token, vars(settings) | {"max_products": None})

@@ -11,16 +11,23 @@ from dmapdist.kernels.lattice import Bricks, Field, touched_nodes
 from dmapdist.operators.grid import Grid, Resolution, build_grid
 from dmapdist.operators.runner import Handle
 from dmapdist.pipeline import grid_passes as passes
-from dmapdist.pipeline.audit import Audit, AuditMiss, check_agreement, choose_rows
+from dmapdist.pipeline.audit import Audit, check_agreement, choose_rows
 from dmapdist.pipeline.costs import Cost, grid_memory
-from dmapdist.pipeline.grid_passes import FarRows, Reading, Spreader
-from dmapdist.pipeline.grid_solve import Normalised, diagonalise_grid, make_fields, normalise_grid, second_opinion
+from dmapdist.pipeline.error_bars import ErrorBars, block_starts
+from dmapdist.pipeline.grid_passes import FarRows, Reading, Sampling, Spreader
+from dmapdist.pipeline.grid_solve import (
+    Normalised,
+    diagonalise_grid,
+    influence_field,
+    make_fields,
+    normalise_grid,
+    second_opinion,
+)
 from dmapdist.pipeline.job import Fit, Job, signs_from_probes
 from dmapdist.pipeline.strays import Holders, Strays, Suspects, gaussian_links
 from dmapdist.pipeline.survey import runs_of
 from dmapdist.progress import stage
 from dmapdist.solvers.lanczos import Modes
-from dmapdist.solvers.sinkhorn import NotPositiveError
 
 # Suspects are collected down to this fraction of the threshold, so that most restarts need no new pass.
 _SUSPECT_MARGIN = 0.25
@@ -28,12 +35,20 @@ _SUSPECT_MARGIN = 0.25
 
 def fit_grid(job: Job, resolution: Resolution, cost: Cost) -> Fit:
     """Raises ``AuditMiss`` if this resolution is too coarse, and ``ResourceError`` if it is too large."""
-    try:
-        solver = _Solver(job, resolution, cost)
-        solver.solve()
-        return solver.finish()
-    except NotPositiveError as error:
-        raise AuditMiss("the weights change too sharply for the grid", excess=100) from error
+    solver = _Solver(job, resolution, cost)
+    solver.solve()
+    return solver.finish()
+
+
+def spread_job(job: Job, resolution: Resolution) -> Handle:
+    """The job's samples on the lattice, which takes a pass unless the survey has done it."""
+    spreader = Spreader(resolution.lattice, job.runner.memory)
+    parts = job.survey.take_totals(spreader)
+    with stage("spread"):
+        if parts is None:
+            calls = [(job.points, run) for run in runs_of(job.pieces, job.runner.threads)]
+            parts = job.runner.map(spreader.add_pieces, calls)
+        return spreader.reduce(job.runner, parts)
 
 
 class _Solver:
@@ -42,7 +57,7 @@ class _Solver:
     def __init__(self, job: Job, resolution: Resolution, cost: Cost) -> None:
         self.job, self.resolution, self.kernel = job, resolution, resolution.kernel
         self.strays = Strays(job, self.kernel.epsilon)
-        bricks = self._spread()
+        bricks = spread_job(job, resolution)
         with stage("assemble") as progress:
             nodes = self._fetch(_count_nodes, resolution, bricks)
             cost._replace(memory=max(cost.memory, grid_memory(nodes, 0, job.settings.n_modes))).require(job.runner)
@@ -78,7 +93,7 @@ class _Solver:
                 self.modes = self._task(
                     diagonalise_grid, self.grid, self.normalised, settings, self.modes, job.runner.memory
                 )
-                self.gaps, self.residuals, history = self._fetch(_describe_modes, self.modes)
+                self.gaps, self.residuals, self.next_gap, history = self._fetch(_describe_modes, self.modes)
                 self.lanczos_residuals += history
                 progress.status = f"product {len(history)}, residual {history[-1]:.1e}"
             job.check_eigenvalues(self.kernel.epsilon, self.gaps)
@@ -113,7 +128,25 @@ class _Solver:
         chosen = choose_rows(1 / v, survey.count)
         audit = Audit(1 / v[chosen], vectors[chosen], self.gaps, tol, disagreement)
         far, rough = self._far_rows(), self.kernel._replace(floor=max(tol / 1e5, 1e-18))
-        arguments = [(self.field, self.reading, far.within(piece), rough, audited[chosen]) for piece in job.pieces]
+        influence = error_bars = given = None
+        if job.settings.alpha is None:
+            earlier = job.untargeted
+            given = (earlier.points, earlier.survey.total_weight) if earlier else None
+            bricks = spread_job(earlier, self.resolution) if earlier else None
+            influence = self._task(influence_field, self.grid, self.normalised, self.field, len(self.gaps), bricks)
+            error_bars = ErrorBars(job.labelled, self.kernel.epsilon, self.gaps, self.next_gap)
+        arguments = [
+            (
+                self.field,
+                self.reading,
+                far.within(piece),
+                rough,
+                audited[chosen],
+                influence,
+                Sampling(block_starts(job.labelled, piece), given),
+            )
+            for piece in job.pieces
+        ]
         attributes = {"method": "grid", "grid_spacing": self.resolution.lattice.spacing, **self.strays.attributes()}
         histories = self.sinkhorn_residuals, self.lanczos_residuals
         empty_rows = passes.empty_rows(len(self.gaps))
@@ -127,17 +160,8 @@ class _Solver:
             empty_rows,
             attributes,
             audit,
+            error_bars,
         )
-
-    def _spread(self) -> Handle:
-        job = self.job
-        spreader = Spreader(self.resolution.lattice, job.runner.memory)
-        parts = job.survey.take_totals(spreader)
-        with stage("spread"):
-            if parts is None:
-                calls = [(job.points, run) for run in runs_of(job.pieces, job.runner.threads)]
-                parts = job.runner.map(spreader.add_pieces, calls)
-            return spreader.reduce(job.runner, parts)
 
     def _current_suspects(self, least_eigenvalue: float, field: Handle) -> tuple[Suspects, Array]:
         """Samples that might hold a stray mode, and φ there. No sample's share of a mode exceeds P_ii / μ."""
@@ -211,8 +235,8 @@ def _describe_scaling(normalised: Normalised) -> tuple[list[float], float, float
     return normalised.scaling.residuals, normalised.total, normalised.partition_function
 
 
-def _describe_modes(modes: Modes) -> tuple[Array, Array, list[float]]:
-    return modes.gaps, modes.residuals, modes.history
+def _describe_modes(modes: Modes) -> tuple[Array, Array, float, list[float]]:
+    return modes.gaps, modes.residuals, modes.next_gap, modes.history
 
 
 def _staying_per_weight(normalised: Normalised) -> Array:

@@ -11,10 +11,12 @@ from dmapdist.kernels.gaussian import Gaussian, scaled_rows
 from dmapdist.kernels.lattice import Bricks, Field, Lattice, merge, spread
 from dmapdist.kernels.tiling import make_tiles, sort_into_tiles, wrap
 from dmapdist.operators.runner import Handle, Runner
+from dmapdist.pipeline.error_bars import summarise
 from dmapdist.pipeline.grid_solve import FIRST_MODE, K1, KU, PROXIMITY
-from dmapdist.pipeline.job import Rows
+from dmapdist.pipeline.job import Evidence, Rows
 from dmapdist.pipeline.strays import Suspects
-from dmapdist.pipeline.survey import normalised
+from dmapdist.pipeline.survey import given_weights, normalised
+from dmapdist.solvers.influence import terms_from
 from dmapdist.solvers.markov import interpolate
 from dmapdist.storage.points import Points
 
@@ -132,21 +134,31 @@ def sum_far(
     return scaled_rows(kernel, queries, tiles, mass[order], columns[order])
 
 
+class Sampling(NamedTuple):
+    """What a piece needs for its part in the error bars."""
+
+    starts: Array
+    given: tuple[Points, float] | None
+    """Before a target changed the weights: the points, and their total weight."""
+
+
 def make_rows(
-    piece: slice,
-    values: Array,
-    given: Array,
-    field: Field,
-    reading: Reading,
-    far: FarRows,
-    kernel: Gaussian,
-    audited: Array,
-) -> tuple[Rows, tuple[Array, Array]]:
-    """The piece's variables, and its part of the exact kernel rows at the audited points."""
+    piece: slice, values: Array, given: Array, field: Field, reading: Reading, far: FarRows,
+    kernel: Gaussian, audited: Array, influence: Field | None, sampling: Sampling,
+) -> tuple[Rows, Evidence]:  # fmt: skip
     rows = _read_off(piece, values, given, field, reading)
-    rows["scaling"][far.rows - piece.start], rows["eigenvector"][far.rows - piece.start] = far.scaling, far.eigenvector
-    tiles = make_tiles(wrap(values, kernel.period))
-    return rows, scaled_rows(kernel, audited, tiles, rows["weight"] * rows["scaling"], rows["eigenvector"])
+    weights, scaling, vectors = rows["weight"], rows["scaling"], rows["eigenvector"]
+    scaling[far.rows - piece.start], vectors[far.rows - piece.start] = far.scaling, far.eigenvector
+    exact_rows = scaled_rows(kernel, audited, make_tiles(wrap(values, kernel.period)), weights * scaling, vectors)
+    if influence is None:
+        return rows, Evidence(exact_rows)
+
+    def terms(some: slice) -> Array:
+        earlier = given_weights(*sampling.given, piece)[some] if sampling.given else None
+        columns = influence.at(values[some])[1][:, : vectors.shape[1] * (2 if sampling.given else 1)]
+        return terms_from(columns, weights[some, None], earlier)
+
+    return rows, Evidence(exact_rows, summarise(piece, sampling.starts, weights, vectors, terms))
 
 
 def empty_rows(n_modes: int) -> Rows:

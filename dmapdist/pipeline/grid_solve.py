@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from dmapdist.arrays import Array
-from dmapdist.kernels.lattice import ORDER, Field, label_rows
+from dmapdist.kernels.lattice import ORDER, Bricks, Field, label_rows, spread
 from dmapdist.operators.coarse import make_groups, pilot_on_groups
 from dmapdist.operators.grid import Factor, Grid, Resolution, coarsen
 from dmapdist.operators.partitioned import Partitioned, Parts
@@ -14,6 +14,7 @@ from dmapdist.pipeline.settings import Settings
 from dmapdist.resources import Resources
 from dmapdist.solvers.accuracy import SMALLEST_EIGENVALUE, allowed_errors, lanczos_targets, sinkhorn_target
 from dmapdist.solvers.graph_modes import SMALL_GAP
+from dmapdist.solvers.influence import influence
 from dmapdist.solvers.lanczos import Eigenproblem, Modes, block_width, lowest_modes
 from dmapdist.solvers.sinkhorn import Scaling, normalise
 from dmapdist.solvers.space import InMemory, Product
@@ -49,7 +50,7 @@ def normalise_grid(
     """Without the given samples, which are strays."""
     remaining = grid.weights
     if len(points):
-        removed = grid.node_weights(points, weights)
+        removed = grid.node_weights(spread(grid.resolution.lattice, points, weights, None, np.inf))
         remaining = remaining - removed
         # Rounding left on a stray's nodes would form a cluster of its own.
         remaining[np.abs(remaining) <= 1e-12 * np.abs(removed)] = 0
@@ -86,6 +87,17 @@ def make_fields(grid: Grid, normalised: Normalised, modes: Modes | None) -> Fiel
         smoothed *= np.sqrt(normalised.partition_function / eigenvalues) / np.linalg.norm(smoothed, axis=0).clip(1e-300)
         columns.append(grid.factor.to_nodes(smoothed))
     return grid.field(np.hstack(columns))
+
+
+def influence_field(grid: Grid, normalised: Normalised, field: Field, n_modes: int, given: Bricks | None) -> Field:
+    """``given`` holds the weights before a target changed them."""
+    scaling, weights = normalised.scaling, None
+    if given is not None:
+        weights = grid.node_weights(given) / given.weights.sum()
+    vectors = field.values[:, FIRST_MODE : FIRST_MODE + n_modes] * scaling.v
+    return grid.field(
+        influence(InMemory(), grid.factor.kernel, normalised.weights, scaling.u, scaling.v, vectors, weights)
+    )
 
 
 def _normalise(factor: Factor, weights: Array, settings: Settings, start: Array | None) -> Normalised:

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy.sparse import csr_array
@@ -13,8 +13,10 @@ from dmapdist.errors import BandwidthError, InputError
 from dmapdist.operators.runner import Runner
 from dmapdist.pipeline.bandwidth import Profile, choose_epsilon, measure_profile
 from dmapdist.pipeline.checkpoints import Checkpoints
+from dmapdist.pipeline.error_bars import ErrorBars, Summary
 from dmapdist.pipeline.settings import Settings
 from dmapdist.pipeline.survey import Survey
+from dmapdist.pipeline.target import Target
 from dmapdist.pipeline.warm_start import WarmStart
 from dmapdist.solvers.accuracy import SMALLEST_EIGENVALUE
 from dmapdist.storage.points import Points
@@ -22,6 +24,13 @@ from dmapdist.storage.scratch import Scratch
 
 Rows = dict[str, Array]
 """The per-sample variables of one piece of the input."""
+
+
+class Evidence(NamedTuple):
+    """What the last pass learns from one piece."""
+
+    exact_rows: Any = None
+    sampling: Summary | None = None
 
 
 @dataclass(frozen=True)
@@ -37,6 +46,9 @@ class Job:
     warm_start: WarmStart | None = None
     affinities: csr_array | None = None
     """A precomputed kernel, for which the points are only row numbers."""
+    target: Target | None = None
+    untargeted: "Job | None" = None
+    """Once the weights are the target's: the job with those that were given."""
 
     @property
     def period(self) -> Array:
@@ -86,14 +98,15 @@ class Fit:
     residuals: Array
     sinkhorn_residuals: list[float]
     lanczos_residuals: list[float]
-    make_rows: Callable[..., tuple[Rows, Any]]
-    """Called on a worker with a piece, its values, its weights and its ``arguments``. Also returns evidence."""
+    make_rows: Callable[..., tuple[Rows, Evidence]]
+    """Called on a worker with a piece, its values, its weights and its ``arguments``."""
     arguments: list[tuple[Any, ...]]
     empty_rows: Rows
     """What ``make_rows`` would give for no rows."""
     attributes: dict[str, Any]
     audit: Callable[[list[Any]], dict[str, Any]] | None = None
-    """Turns every piece's evidence into attributes, or raises ``AuditMiss``."""
+    """Turns every piece's exact rows into attributes, or raises ``AuditMiss``."""
+    error_bars: ErrorBars | None = None
     rotation: Array | None = None
     """After ``like=``: the rows hold the eigenvectors times this matrix."""
     variables: dict[str, Array] = field(default_factory=dict)

@@ -11,6 +11,7 @@ from dmapdist.operators.grid import Resolution
 from dmapdist.pipeline.adaptive_fit import fit_adaptive
 from dmapdist.pipeline.audit import AuditMiss
 from dmapdist.pipeline.blocks_fit import fit_blocks
+from dmapdist.pipeline.density import towards_target
 from dmapdist.pipeline.formula_fit import fit_radial, fit_variable
 from dmapdist.pipeline.grid_fit import fit_grid
 from dmapdist.pipeline.grid_passes import Spreader
@@ -19,6 +20,7 @@ from dmapdist.pipeline.plan import GRID_DIMENSIONS, Choice, Plan, choose_operato
 from dmapdist.pipeline.precomputed_fit import fit_precomputed
 from dmapdist.pipeline.settings import Settings
 from dmapdist.progress import log
+from dmapdist.solvers.sinkhorn import NotPositiveError
 from dmapdist.storage.points import Points
 
 Delivered = TypeVar("Delivered")
@@ -37,7 +39,7 @@ def choose_rider(settings: Settings, points: Points, memory: float) -> Spreader 
     return Spreader(Resolution(kernel, tuple(range(points.features)), settings.tol).lattice, memory)
 
 
-def fit_and_deliver(job: Job, deliver: Callable[[Fit], Delivered]) -> Delivered:
+def fit_and_deliver(job: Job, deliver: Callable[[Job, Fit], Delivered]) -> Delivered:
     """``deliver`` makes the last pass, which completes the audit."""
     choice = choose_operator(job)
     for attempt in range(1, _MOST_RETRIES + 1):
@@ -57,7 +59,7 @@ def fit_and_deliver(job: Job, deliver: Callable[[Fit], Delivered]) -> Delivered:
     return _solve_and_deliver(job, choice, deliver)
 
 
-def _solve_and_deliver(job: Job, choice: Choice, deliver: Callable[[Fit], Delivered]) -> Delivered:
+def _solve_and_deliver(job: Job, choice: Choice, deliver: Callable[[Job, Fit], Delivered]) -> Delivered:
     log.info("kernel: %s (%s)", choice.kernel.name, choice.kernel_reason)
     if choice.epsilon:
         log.info("epsilon: %.4g (%s)", choice.epsilon, choice.epsilon_reason)
@@ -66,12 +68,20 @@ def _solve_and_deliver(job: Job, choice: Choice, deliver: Callable[[Fit], Delive
         plan = make_plan(job, choice, accuracy)
         log.info("method: %s (%s)", plan.chosen.method, plan.method_reason)
         try:
-            fit = _fit(job, plan)
-            return deliver(replace(fit, attributes=fit.attributes | plan.reasons | {"metric": choice.kernel.metric}))
-        except AuditMiss as miss:
+            weighted = job
+            if job.target:
+                assert choice.epsilon
+                weighted = towards_target(job, choice.epsilon, plan.chosen, plan.resolution)
+            fit = _fit(weighted, plan)
+            return deliver(
+                weighted, replace(fit, attributes=fit.attributes | plan.reasons | {"metric": choice.kernel.metric})
+            )
+        except (AuditMiss, NotPositiveError) as miss:
+            if plan.chosen.method == "blocks":
+                raise
             log.info("audit: missed, as %s", miss)
             assert accuracy
-            accuracy /= min(max(2 * miss.excess, 4), 1e3)
+            accuracy /= min(max(2 * getattr(miss, "excess", 100), 4), 1e3)
             if accuracy < max(_FINEST_ACCURACY, 1e-7 * job.settings.tol):
                 if job.settings.method != "auto":
                     raise ConvergenceError(f"The finest grid missed its audit: {miss}. Use method='blocks'.") from miss
@@ -85,8 +95,7 @@ def _solve_and_deliver(job: Job, choice: Choice, deliver: Callable[[Fit], Delive
 
 def _fit(job: Job, plan: Plan) -> Fit:
     kernel, epsilon, cost = plan.choice.kernel, plan.choice.epsilon, plan.chosen
-    if cost.method == "grid":
-        assert plan.resolution
+    if plan.resolution:
         return fit_grid(job, plan.resolution, cost)
     job.survey.rider_totals.clear()
     if isinstance(kernel, AdaptiveKernel):

@@ -7,6 +7,7 @@ import uuid
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from typing import Any
 
 import distributed
 from scipy.sparse import csr_array
@@ -19,6 +20,7 @@ from dmapdist.pipeline.methods import choose_rider
 from dmapdist.pipeline.reach import require_readable, require_shared
 from dmapdist.pipeline.settings import Settings
 from dmapdist.pipeline.survey import survey_points
+from dmapdist.pipeline.target import open_target
 from dmapdist.resources import Resources
 from dmapdist.storage.embedding import with_unit_length
 from dmapdist.storage.locations import Location
@@ -35,6 +37,7 @@ def open_job(
     resources: Resources,
     workspace: Workspace | None = None,
     affinities: csr_array | None = None,
+    target: Any = None,
 ) -> Iterator[Job]:
     """``workspace`` is the output's, if there is one."""
     if points.count <= settings.n_modes:
@@ -49,9 +52,10 @@ def open_job(
             settings = replace(settings, period=labelled.period)
         settings.periods(labelled.features)
         staged = runner.survive(lambda: stage(labelled, runner, scratch))
+        density = None if target is None else runner.survive(lambda: open_target(target, labelled, runner, scratch))
         rider = choose_rider(settings, staged, runner.memory)
         survey = runner.survive(lambda: survey_points(runner, staged, settings.n_modes, rider))
-        yield Job(settings, runner, scratch, labelled, staged, survey, affinities=affinities)
+        yield Job(settings, runner, scratch, labelled, staged, survey, affinities=affinities, target=density)
 
 
 @contextmanager

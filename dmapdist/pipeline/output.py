@@ -9,7 +9,7 @@ import xarray as xr
 from dmapdist.arrays import Array
 from dmapdist.errors import TransientError
 from dmapdist.kernels.rows import scan_rows
-from dmapdist.pipeline.job import Fit, Job, Rows
+from dmapdist.pipeline.job import Evidence, Fit, Job, Rows
 from dmapdist.progress import stage
 from dmapdist.solvers.accuracy import allowed_errors
 from dmapdist.storage.locations import Location
@@ -19,19 +19,24 @@ from dmapdist.storage.schema import make_dataset, sample_dimension
 
 
 def gather_result(job: Job, fit: Fit) -> xr.Dataset:
-    pieces, audit = _make_pieces(job, fit, None)
+    pieces, evidence = _make_pieces(job, fit, None)
     rows = {name: np.concatenate([piece.pop(name) for piece in pieces]) for name in list(pieces[0])}
-    return _dataset(job, fit, rows, audit).load()
+    return _dataset(job, fit, rows, evidence).load()
 
 
 def store_result(job: Job, fit: Fit, location: Location) -> None:
     empty_rows = fit.empty_rows | {"points": np.empty((0, job.points.features), job.points.dtype)}
-    _, audit = _make_pieces(job, fit, create_rows(location, empty_rows, job.pieces, sample_dimension(job.labelled)))
-    write_summary(location, _dataset(job, fit, {}, audit))
+    _, evidence = _make_pieces(job, fit, create_rows(location, empty_rows, job.pieces, sample_dimension(job.labelled)))
+    write_summary(location, _dataset(job, fit, {}, evidence))
 
 
-def _dataset(job: Job, fit: Fit, rows: Rows, audit: dict[str, Any]) -> xr.Dataset:
-    result = make_dataset(job.labelled, _spectrum(job, fit) | rows, _attributes(job, fit) | audit)
+def _dataset(job: Job, fit: Fit, rows: Rows, evidence: list[Evidence]) -> xr.Dataset:
+    audit = fit.audit([piece.exact_rows for piece in evidence]) if fit.audit else {}
+    errors = np.full(len(fit.gaps), np.nan)
+    if fit.error_bars:
+        errors = fit.error_bars([piece.sampling for piece in evidence if piece.sampling])
+    variables = _spectrum(job, fit) | rows | {"rate_stderr": errors}
+    result = make_dataset(job.labelled, variables, _attributes(job, fit) | audit)
     if fit.rotation is not None:
         meaning = {"long_name": "share of each eigenvector in each aligned mode", "units": "1"}
         result["rotation"] = (("unaligned_mode", "mode"), fit.rotation, meaning)
@@ -61,6 +66,8 @@ def _attributes(job: Job, fit: Fit) -> dict[str, Any]:
         "kernel": "gaussian",
         "alpha": "sinkhorn" if settings.alpha is None else float(settings.alpha),
         "period": job.period.tolist(),
+        "target": settings.target or "sampled",
+        "effective_sample_size": float(job.survey.effective_count),
         "tol": float(settings.tol),
         "seed": int(settings.seed),
         "sinkhorn_products": len(fit.sinkhorn_residuals),
@@ -69,14 +76,14 @@ def _attributes(job: Job, fit: Fit) -> dict[str, Any]:
     }
 
 
-def _make_pieces(job: Job, fit: Fit, writer: RowWriter | None) -> tuple[list[Rows], dict[str, Any]]:
+def _make_pieces(job: Job, fit: Fit, writer: RowWriter | None) -> tuple[list[Rows], list[Evidence]]:
     calls = [
         (job.points, piece, fingerprint, writer, fit.make_rows, *arguments)
         for piece, fingerprint, arguments in zip(job.pieces, job.survey.fingerprints, fit.arguments, strict=True)
     ]
     with stage("write" if writer else "gather") as progress:
         rows, evidence = zip(*job.runner.run(_make_piece, calls, progress), strict=True)
-    return list(rows), fit.audit(list(evidence)) if fit.audit else {}
+    return list(rows), list(evidence)
 
 
 def _make_piece(
@@ -86,7 +93,7 @@ def _make_piece(
     writer: RowWriter | None,
     make_rows: Callable[..., Any],
     *arguments: Any,
-) -> tuple[Rows, Any]:
+) -> tuple[Rows, Evidence]:
     values, weights = points.read(piece)
     if scan_rows(values, weights, piece.start).fingerprint != fingerprint:
         raise TransientError(f"Rows {piece.start} to {piece.stop} of the input changed during the fit.")

@@ -54,7 +54,7 @@ class Plan:
 
 def may_change_kernel(job: Job) -> bool:
     settings = job.settings
-    return settings.kernel_object.name == settings.epsilon == settings.method == "auto"
+    return settings.kernel_object.name == settings.epsilon == settings.method == "auto" and not settings.target
 
 
 def choose_operator(job: Job) -> Choice:
@@ -100,7 +100,12 @@ def make_plan(job: Job, choice: Choice, grid_accuracy: float | None) -> Plan:
         f"{cost.method} {f'{cost.seconds:.2g} s' if cost.fits(job.runner) else 'does not fit'}" for cost in options
     )
     reason = f"the fastest by estimate: {', '.join(estimates)}" if len(options) > 1 else "the only one that applies"
-    return Plan(choice, options, resolution, reason if method == "auto" else "requested")
+    return Plan(
+        choice,
+        options,
+        resolution if options[0].method == "grid" else None,
+        reason if method == "auto" else "requested",
+    )
 
 
 def _blocks_cost(job: Job, choice: Choice) -> Cost:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,13 +10,16 @@ import numpy as np
 from dmapdist.arrays import Array
 from dmapdist.kernels.tiling import wrap
 from dmapdist.operators.partitioned import Partitioned, Parts
+from dmapdist.operators.reordering import load_rows
 from dmapdist.operators.shuffle import Arrange, Layout, Mailboxes, fetch_rows, plan_splits, post_rows, sort_samples
 from dmapdist.pipeline.costs import Cost
-from dmapdist.pipeline.job import Fit, Job, Rows, signs_from_probes
+from dmapdist.pipeline.error_bars import ErrorBars, block_starts, summarise
+from dmapdist.pipeline.job import Evidence, Fit, Job, Rows, signs_from_probes
 from dmapdist.pipeline.strays import Holders, Strays
-from dmapdist.pipeline.survey import normalised
+from dmapdist.pipeline.survey import given_weights, normalised
 from dmapdist.progress import stage
 from dmapdist.solvers.accuracy import lanczos_targets, sinkhorn_target
+from dmapdist.solvers.influence import influence, terms_from
 from dmapdist.solvers.lanczos import Eigenproblem, Modes, lowest_modes
 from dmapdist.solvers.markov import Markov, interpolate, make_markov
 from dmapdist.solvers.sinkhorn import normalise
@@ -117,6 +121,7 @@ def finish_fit(
     histories: tuple[list[float], list[float]],
     attributes: dict[str, Any],
     extras: Parts | None = None,
+    with_error_bars: bool = False,
 ) -> Fit:
     """Fix scales and signs, and send the rows back towards the input's order."""
     space, probes = layout.space, job.survey.probes().rows
@@ -124,14 +129,52 @@ def finish_fit(
     parts = space.collect(_norms_and_probes, columns, markov.stationary, layout.rows, probes)
     squared_norms, at_probes = (np.sum(part, axis=0) for part in zip(*parts, strict=True))
     factors = signs_from_probes(at_probes) / np.sqrt(squared_norms)
+    error_bars = None
+    if with_error_bars:
+        extras = _terms(job, layout, markov, space.map(_unit_vectors, columns, factors))
+        error_bars = ErrorBars(job.labelled, epsilon, modes.gaps, modes.next_gap)
     records = space.map(
         _records, layout.rows, markov.weights, markov.stationary, columns, factors, strays.rows, extras or {}
     )
     boxes = Mailboxes(job.scratch, "rows", space.collect(getattr, records, "dtype")[0])
-    arguments = [(boxes, ranges) for ranges in post_rows(layout, boxes, records, job.pieces)]
+    ranges = post_rows(layout, boxes, records, job.pieces)
+    arguments = [
+        (boxes, spans, block_starts(job.labelled, piece)) for spans, piece in zip(ranges, job.pieces, strict=True)
+    ]
     attributes = {**attributes, **strays.attributes()}
     empty_rows = _as_rows(np.empty(0, boxes.dtype))
-    return Fit(epsilon, modes.gaps, modes.residuals, *histories, _rows_in_order, arguments, empty_rows, attributes)
+    return Fit(
+        epsilon,
+        modes.gaps,
+        modes.residuals,
+        *histories,
+        _rows_in_order,
+        arguments,
+        empty_rows,
+        attributes,
+        error_bars=error_bars,
+    )
+
+
+def _terms(job: Job, layout: Layout, markov: Markov, vectors: Parts) -> Parts:
+    """The error bars' terms, which travel back to the input's order with the rows."""
+    space, given = layout.space, None
+    with stage("error bars"):
+        if earlier := job.untargeted:
+            readers: list[Any] = [
+                partial(given_weights, earlier.points, earlier.survey.total_weight, piece) for piece in job.pieces
+            ]
+            given = load_rows(layout, job.scratch, job.pieces, readers, np.dtype((np.float64, (1,))))
+        columns = influence(space, markov.kernel, markov.weights, markov.scaling.u, markov.scaling.v, vectors, given)
+        return space.map(_as_extras, space.map(terms_from, columns, markov.weights, given))
+
+
+def _unit_vectors(columns: Columns, factors: Array) -> Array:
+    return columns.eigenvector * factors
+
+
+def _as_extras(terms: Array) -> Rows:
+    return {"terms": terms.astype(np.float32)}
 
 
 @contextmanager
@@ -220,8 +263,19 @@ def _records(
 
 
 def _as_rows(records: Array) -> Rows:
-    return {name: np.ascontiguousarray(records[name]) for name in records.dtype.names or () if name != "row"}
+    return {
+        name: np.ascontiguousarray(records[name]) for name in records.dtype.names or () if name not in ("row", "terms")
+    }
 
 
-def _rows_in_order(piece: slice, _values: Array, _weights: Array, boxes: Mailboxes, ranges: Array) -> tuple[Rows, None]:
-    return _as_rows(fetch_rows(boxes, ranges, piece)), None
+def _rows_in_order(
+    piece: slice, _values: Array, _weights: Array, boxes: Mailboxes, ranges: Array, starts: Array
+) -> tuple[Rows, Evidence]:
+    records = fetch_rows(boxes, ranges, piece)
+    rows = _as_rows(records)
+    if "terms" not in (records.dtype.names or ()):
+        return rows, Evidence()
+    summary = summarise(
+        piece, starts, rows["stationary"], rows["eigenvector"], lambda some: records["terms"][some].astype(float)
+    )
+    return rows, Evidence(sampling=summary)

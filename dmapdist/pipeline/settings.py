@@ -31,6 +31,8 @@ class Settings:
     min_cluster_size: int | None = None
     seed: int = 0
     max_products: int = 2000
+    target: str | None = None
+    """Only its kind; the job holds the rest."""
 
     def __post_init__(self) -> None:
         self._require("n_modes", _whole(self.n_modes, 1, MOST_MODES), f"a whole number from 1 to {MOST_MODES}")
@@ -50,6 +52,8 @@ class Settings:
             raise SettingsError(f"The {name} kernel has no epsilon. A numeric epsilon means the fixed Gaussian.")
         if name not in ("auto", "gaussian") and self.method not in ("auto", "blocks"):
             raise SettingsError(f"The {self.method} method serves only the Gaussian kernel, not the {name} one.")
+        if self.target and (self.alpha is not None or name not in ("auto", "gaussian")):
+            raise SettingsError("A target density needs the Gaussian kernel with Sinkhorn weights, so no alpha.")
         if self.period is not None and (name == "precomputed" or self.kernel_object.metric == "cosine"):
             raise SettingsError("A period makes no sense with precomputed affinities or the cosine metric.")
 

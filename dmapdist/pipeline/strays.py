@@ -71,7 +71,11 @@ class Strays:
         self._job, self._epsilon = job, epsilon
         settings, count = job.settings, job.survey.weighted_count
         # With few samples per mode, honest modes are narrow too.
-        automatic = int(np.clip(job.survey.effective_count // 200, 2, 20)) if count >= 4 * settings.n_modes else 1
+        automatic = (
+            int(np.clip((job.untargeted or job).survey.effective_count // 200, 2, 20))
+            if count >= 4 * settings.n_modes
+            else 1
+        )
         self.size = settings.min_cluster_size or automatic
         self.rows = np.zeros(0, np.int64)
         self._escape_below = 0.0
@@ -121,6 +125,9 @@ class Strays:
             rows, first = np.unique(rows, return_index=True)
             fresh = ~np.isin(rows, self.rows)
             weight = self.weight + float(weights[first][fresh].sum()) * (1 - self.weight)
+            if self._job.untargeted:
+                # A target gives a lone sample the weight of all the space around it, so count samples instead.
+                weight = (len(self.rows) + int(fresh.sum())) / self._job.survey.weighted_count
             if weight <= self._most_weight:
                 self.rows, self.weight = np.union1d(self.rows, rows), weight
                 return bool(fresh.any())

@@ -102,6 +102,12 @@ def normalised(weights: Array, total: float) -> Array:
     return shares
 
 
+def given_weights(points: Points, total: float, piece: slice) -> Array:
+    """A normalised column, without reading the points."""
+    weights = np.ones(piece.stop - piece.start) if points.weights is None else np.asarray(points.weights[piece], float)
+    return normalised(weights, total)[:, None]
+
+
 def runs_of(pieces: list[slice], count: int) -> list[list[slice]]:
     """At most ``count`` runs of consecutive pieces, as equal as can be."""
     return [pieces[run[0] : run[-1] + 1] for run in np.array_split(np.arange(len(pieces)), min(count, len(pieces)))]

@@ -48,8 +48,8 @@ class Modes:
     gaps: Array
     """Eigenvalues of L, 1 − μ, ascending; the wanted ones only."""
     residuals: Array
-    errors: Array
-    """Estimated bounds on the errors of ``gaps``."""
+    next_gap: float
+    """Roughly, the first unwanted eigenvalue."""
     vectors: Tall
     images: Tall
     """L times ``vectors``."""
@@ -85,7 +85,7 @@ def lowest_modes(
     images: list[Tall] = []
     projected = previous = np.zeros((0, 0))
     history: list[float] = []
-    gaps = residuals = errors = np.zeros(0)
+    gaps = residuals = np.zeros(0)
     ritz = np.zeros((0, 0))
     while block := _orthonormalise(space, [problem.null, *basis], block, precision):
         basis += block
@@ -135,7 +135,14 @@ def lowest_modes(
             block = space.map(np.compress, active, block, 1)
 
     vectors, images = (space.map(combine, blocks, ritz) if basis else None for blocks in (basis, images))  # type: ignore[assignment]
-    return Modes(gaps[:n_modes], residuals[:n_modes], errors, vectors, images, history)
+    return Modes(
+        gaps[:n_modes],
+        residuals[:n_modes],
+        float(np.append(gaps, 1)[min(n_modes, len(gaps))]),
+        vectors,
+        images,
+        history,
+    )
 
 
 def _error_bounds(gaps: Array, residuals: Array, n_modes: int) -> Array:

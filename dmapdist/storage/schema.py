@@ -24,6 +24,7 @@ _PER_EPSILON = "1/(units of epsilon)"
 VARIABLES = {
     "eigenvalue": Declared(("mode",), "eigenvalue mu of the Markov matrix"),
     "rate": Declared(("mode",), "decay rate -ln(mu)/epsilon, not in physical time", _PER_EPSILON),
+    "rate_stderr": Declared(("mode",), "sampling error of the rate; NaN where there is no honest figure", _PER_EPSILON),
     "rate_tolerance": Declared(("mode",), "bound on the rate's distance from the exact operator's", _PER_EPSILON),
     "unresolved": Declared(("mode",), "the rate is below its tolerance, so it may be zero"),
     "residual": Declared(("mode",), "norm of P phi - mu phi under the stationary law"),

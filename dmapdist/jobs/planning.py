@@ -1,0 +1,43 @@
+"""Say what a job would choose and need."""
+
+from dataclasses import fields, replace
+from typing import Any
+
+from dmapdist.cli.cluster import open_client
+from dmapdist.jobs.definition import Job
+from dmapdist.pipeline.opening import open_job
+from dmapdist.pipeline.plan import choose_operator, make_plan
+from dmapdist.pipeline.reference import open_reference
+from dmapdist.pipeline.settings import Settings
+from dmapdist.resources import Resources
+from dmapdist.storage.sources import open_points, with_weights
+
+
+def plan_job(job: Job) -> dict[str, Any]:
+    """Survey the input and plan the fit. A job that cannot fit raises the error that running it would."""
+    resources = Resources(**job.resources)
+    if job.cluster.get("scheduler") and resources.scratch is None:
+        # As in a run, remote workers are sure to share only the output's neighbourhood.
+        resources = replace(resources, scratch=str(job.output).rstrip("/").rpartition("/")[0] or ".")
+    settings = Settings(
+        **{entry.name: job.settings[entry.name] for entry in fields(Settings) if entry.name in job.settings}
+    )
+    points = with_weights(open_points(job.input, **job.points), job.settings.get("weights"))
+    if "like" in job.settings:
+        settings, points = open_reference(job.settings["like"], resources).pass_on(settings, points)
+    with open_client(resources, **job.cluster) as client, open_job(points, settings, client, resources) as surveyed:
+        plan = make_plan(surveyed, choose_operator(surveyed), settings.tol)
+        return {
+            "status": "planned",
+            "exit_code": 0,
+            "samples": surveyed.points.count,
+            "features": surveyed.points.features,
+            "kernel": plan.choice.kernel.name,
+            "epsilon": plan.choice.epsilon or 1.0,
+            "method": plan.chosen.method,
+            **plan.reasons,
+            "workers": surveyed.runner.workers,
+            "memory_bytes": int(plan.chosen.peak(surveyed.runner)),
+            "scratch_bytes": int(plan.chosen.scratch),
+            "seconds": round(plan.chosen.seconds, 2),
+        }
