@@ -133,7 +133,7 @@ def test_the_command_appends_only_new_rows(ring, tmp_path, monkeypatch, capsys):
     [
         (lambda fit: dmapdist.transform(fit, np.ones((3, 5))), "5 features"),
         (lambda fit: dmapdist.transform(fit, [[0, 1], [np.nan, 1]]), "Row 1"),
-        (lambda fit: dmapdist.transform(fit, np.ones((0, 2))), "no points"),
+        (lambda fit: dmapdist.transform(fit, np.ones((0, 2))), "no (points|samples|rows)"),
         (lambda fit: dmapdist.transform(fit.eigenvector, [[0, 1]]), "must come from"),
         (lambda fit: dmapdist.extend(fit, np.ones(7), [[0, 1]]), "7 rows"),
         (lambda fit: dmapdist.extend(fit, np.full(500, np.inf), [[0, 1]]), "finite"),

@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import dataclass
+from functools import cached_property
 from numbers import Integral, Real
 from typing import Any, NamedTuple
 
@@ -16,6 +17,7 @@ from dmapdist.arrays import Array
 from dmapdist.errors import InputError, SettingsError
 from dmapdist.kernels.gaussian import Gaussian
 from dmapdist.resources import Resources
+from dmapdist.storage.recipe import Recipe
 from dmapdist.storage.result import open_result
 
 Result = xr.Dataset | str | os.PathLike[str]
@@ -117,6 +119,17 @@ class Fitted:
     def unresolved(self) -> Array:
         return self.result["unresolved"].values
 
+    @cached_property
+    def recipe(self) -> Recipe:
+        return Recipe.of(self.result)
+
+    @property
+    def input_labels(self) -> dict[str, xr.Variable]:
+        """Of the features as they were before scaling, projection and delays."""
+        if not (self.recipe.projects or self.recipe.delays):
+            return self.labels("feature")
+        return {} if self.recipe.names is None else {"feature": xr.Variable("feature", self.recipe.names)}
+
     def labels(self, dim: str) -> dict[str, xr.Variable]:
         return {str(name): label for name, label in self.result.coords.variables.items() if label.dims == (dim,)}
 
@@ -189,6 +202,16 @@ class Fitted:
         if (rows < 0).any():
             raise InputError(f"{what} has no entry for the sample {ours[np.argmin(rows)]!r} along {dim!r}.")
         return array.isel({dim: rows})
+
+
+def unprepared(recipe: Recipe, differences: Array) -> Array:
+    """Differences of points as differences of the input's features. With delays, those of the newest copy."""
+    differences = differences[:, : differences.shape[1] // (recipe.delays + 1)]
+    if recipe.components is not None:
+        differences = differences @ recipe.components.T
+    if recipe.scale is None:
+        return differences
+    return np.divide(differences, recipe.scale, out=np.full_like(differences, np.nan), where=recipe.scale != 0)
 
 
 def require_whole(name: str, value: Any, least: int, most: float = np.inf) -> int:

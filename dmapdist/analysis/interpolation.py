@@ -20,10 +20,9 @@ from dmapdist.kernels.rows import scan_rows
 from dmapdist.progress import stage
 from dmapdist.resources import Resources
 from dmapdist.storage.locations import Location
-from dmapdist.storage.points import Points
+from dmapdist.storage.preparation import prepare_like
 from dmapdist.storage.result import is_result, open_result
 from dmapdist.storage.schema import VARIABLES, make_dataset, sample_dimension
-from dmapdist.storage.sources import open_points
 
 _MOST_COLUMNS = 512
 
@@ -39,14 +38,16 @@ class Queries(NamedTuple):
 class Interpolation:
     """One step of the chain from each query, applied to columns of values on the samples, in batches that fit."""
 
-    def __init__(self, session: Session, queries: Queries, width: int, slopes: bool = False, made: int = 0) -> None:
-        """``made`` is the number of values that each query leads to, if that is more."""
-        self._session, self._queries, self._slopes = session, queries, slopes
+    def __init__(
+        self, session: Session, queries: Queries, width: int, slopes: bool = False, per_column: int = 1, wide: int = 0
+    ) -> None:
+        """Each column of the answer takes ``per_column`` of the values. Tasks may hold rows as ``wide`` as this."""
+        self._session, self._queries, self._slopes, self._per_column = session, queries, slopes, per_column
         self._lattice = open_lattice(session)
-        per_column = 1 + slopes * session.fitted.features
+        per_column *= 1 + slopes * session.fitted.features
         fitting = session.spare_values / self._lattice.nodes if self._lattice else np.inf
         self.batches = split_columns(width, min(max(fitting, 16), _MOST_COLUMNS) / per_column)
-        widest = max(self.batches[0].stop * per_column, session.fitted.features, made)
+        widest = max(self.batches[0].stop * per_column, session.fitted.features, wide)
         self.pieces = split_rows(queries.frame.size, widest, session.runner.threads, queries.chunk_rows)
 
     def answer(self, specs: dict[str, Spec]) -> Answer:
@@ -59,6 +60,7 @@ class Interpolation:
         make: Callable[[slice, slice, Smoothed], Rows],
         magnified: float = 1.0,
         first_row: int = 0,
+        whole_rows: bool = False,
     ) -> None:
         """``make`` gets a piece, a batch, and their results from ``first_row`` on. It may magnify their errors."""
         accuracy = self._session.fitted.tol / (10 * magnified)
@@ -66,11 +68,11 @@ class Interpolation:
         whole = {piece.stop: piece for piece in self.pieces}
         with stage("interpolate") as progress:
             for number, columns in enumerate(self.batches):
-                width = columns.stop - columns.start
+                width = (columns.stop - columns.start) * self._per_column
                 smoother = Smoother(self._session, self._lattice, values(columns), width, accuracy, self._slopes)
                 for wave in smoother.at(self._queries.table, wanted):
                     calls = [(whole[rows.stop], whole[rows.stop], columns, state) for rows, state in wave]
-                    answer.put(make, calls, columns)
+                    answer.put(make, calls, slice(None) if whole_rows else columns)
                     progress.advance((number + wave[-1][0].stop / wanted[-1].stop) / len(self.batches))
 
 
@@ -176,9 +178,9 @@ def extend(
 
 
 def open_queries(session: Session, source: Any) -> Queries:
-    points = source if isinstance(source, Points) else open_points(source)
-    if points.features != session.fitted.features:
-        raise InputError(f"The points have {points.features} features, and the fit had {session.fitted.features}.")
+    if session.fitted.result.attrs["kernel"] == "precomputed":
+        raise SettingsError("A precomputed kernel says nothing about new points.")
+    points = prepare_like(session.fitted.result, source)
     if not points.count:
         raise InputError("There are no points.")
     dim = sample_dimension(points)
@@ -243,7 +245,7 @@ def _modes(eigenvalues: Array, old: dict[str, Stored], done: int, piece: slice, 
 
 
 def _gradients(eigenvalues: Array, _piece: slice, columns: slice, smoothed: Smoothed) -> Rows:
-    return {"gradient": smoothed.values / eigenvalues[columns, None]}
+    return {"gradient": smoothed.values[:, :, 1:] / eigenvalues[columns, None]}
 
 
 def _extended(name: str, _piece: slice, _columns: slice, smoothed: Smoothed) -> Rows:

@@ -1,7 +1,6 @@
 """What one call of an analysis function works with: workers, scratch space, and the result's rows."""
 
 import os
-import tempfile
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -21,11 +20,12 @@ from dmapdist.arrays import Array
 from dmapdist.errors import InputError
 from dmapdist.operators.runner import Handle, Runner, open_runner
 from dmapdist.operators.staging import StagedArray
+from dmapdist.pipeline.opening import open_scratch
 from dmapdist.pipeline.survey import runs_of
 from dmapdist.resources import Resources
 from dmapdist.storage.locations import Location
-from dmapdist.storage.publish import publishing
-from dmapdist.storage.scratch import Scratch, open_scratch
+from dmapdist.storage.publish import claim_output, publish
+from dmapdist.storage.scratch import Scratch
 
 Output = str | os.PathLike[str] | None
 Client = distributed.Client | None
@@ -47,7 +47,8 @@ class Session:
     def pieces(self, width: int = 1, at_least: int | None = None) -> list[slice]:
         """Of the samples, for tasks that hold this many values of each besides its point."""
         chunks = self.fitted.result["weight"].chunks
-        width = max(width, self.fitted.features)
+        # Values may be made from the modes, whose rows are then read whole.
+        width = max(width, self.fitted.features, self.fitted.n_modes)
         return split_rows(self.fitted.count, width, at_least or self.runner.threads, chunks[0][0] if chunks else 1)
 
     def table(self, name: str) -> Stored:
@@ -84,11 +85,16 @@ class Session:
         """In scratch space, to be written a piece at a time."""
         return StagedArray(self.scratch, uuid.uuid4().hex[:12], (count, width), np.dtype(np.float64), pieces[0].stop)
 
+    def discard(self, table: Stored) -> None:
+        """Free the scratch space of a ``new_array``."""
+        for number in range(-(-table.shape[0] // table.array.step)):
+            (self.scratch.location / f"{table.array.name}-{number}").remove()
+
     def each(self, function: Callable[..., Any], *tables: Table, width: int = 1) -> list[Any]:
         """Fetch a small function of each piece of some tables."""
         return self.runner.run(Derived(function, *tables).__getitem__, [(piece,) for piece in self.pieces(width)])
 
-    def total(self, function: Callable[..., Array], *tables: Table, width: int = 1) -> Array:
+    def total(self, function: Callable[..., Any], *tables: Table, width: int = 1) -> Array:
         """The sum of ``each``, of which only one term per thread is in memory at a time."""
         runs = runs_of(self.pieces(width), self.runner.threads)
         return np.sum(self.runner.run(_add_up, [(Derived(function, *tables), run) for run in runs]), axis=0)
@@ -105,25 +111,27 @@ class Session:
 
 @contextmanager
 def open_session(
-    fitted: Fitted, client: Client, resources: Resources | None, output: Output = None, overwrite: bool = False
+    fitted: Fitted,
+    client: Client,
+    resources: Resources | None,
+    output: Output = None,
+    overwrite: bool = False,
+    width: int = 1,
 ) -> Iterator[Session]:
-    resources, destination = resources or Resources(), None
+    """``width`` is the number of values per sample that may pass through scratch space."""
+    resources, destination, workspace = resources or Resources(), None, None
     with ExitStack() as stack:
         if output is not None:
             target = Location.of(output, resources.storage_options)
+            workspace = stack.enter_context(claim_output(target))
             check_replaceable(target, overwrite)
-            draft = target.sibling(f".draft-{uuid.uuid4().hex[:8]}")
-            stack.callback(draft.remove)
-            destination = Destination(target, draft, partial(_publish, draft, target, overwrite))
+            draft = workspace.new_draft()
+            destination = Destination(target, draft, partial(publish, workspace, draft, target, overwrite))
         runner = stack.enter_context(open_runner(client, resources))
-        place = Location.of(resources.scratch or tempfile.gettempdir(), resources.storage_options)
-        scratch = stack.enter_context(open_scratch(place / f"dmapdist-scratch-{uuid.uuid4().hex[:12]}"))
-        yield Session(fitted, runner, scratch, destination)
-
-
-def _publish(draft: Location, target: Location, overwrite: bool) -> None:
-    with publishing(target, overwrite) as place:
-        draft.filesystem.mv(draft.path, place.path, recursive=True)
+        size = 8 * fitted.count * (fitted.features + 8 + 4 * min(width, 256))
+        yield Session(
+            fitted, runner, stack.enter_context(open_scratch(runner, resources, workspace, size)), destination
+        )
 
 
 def _add_up(table: Table, pieces: list[slice]) -> Array:

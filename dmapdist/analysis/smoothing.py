@@ -23,14 +23,15 @@ from dmapdist.operators.runner import Handle
 _FEWEST_NEIGHBOURS = math.exp(-4.5)
 # Sorting the samples costs about as much as this many unsorted queries.
 _FEW_QUERIES = 100
-_FEWEST_SAMPLES_FOR_FLOAT32 = 50_000
+# Below this many, the most exact way costs too little to be worth avoiding.
+_MANY_SAMPLES = 50_000
 
 
 class Smoothed(NamedTuple):
     """A piece of the queries."""
 
     values: Array
-    """(query, column), or with slopes (query, column, feature)."""
+    """(query, column). With slopes, a last axis holds the value and then its derivatives."""
     isolated: Array
     waiting: Array
     """The rows still to be done, in a compact order."""
@@ -51,13 +52,13 @@ def tile_kernel(session: Session, accuracy: float) -> Gaussian:
     """Exact to ``accuracy`` wherever a point has a tenth of a neighbour. Small fits can afford float64."""
     fitted = session.fitted
     assert fitted.gaussian
-    single = fitted.count >= _FEWEST_SAMPLES_FOR_FLOAT32 and accuracy >= 1e-6
+    single = fitted.count >= _MANY_SAMPLES and accuracy >= 1e-6
     floor = accuracy / (10 * fitted.count)
     return fitted.gaussian._replace(floor=floor, precision=accuracy if single else min(accuracy, 1e-10))
 
 
 class Smoother:
-    """P times ``values``, or with ``slopes`` its gradient, to a relative ``accuracy``."""
+    """P times ``values``, and with ``slopes`` its gradient, to a relative ``accuracy``."""
 
     def __init__(
         self, session: Session, lattice: OnLattice | None, values: Table, width: int, accuracy: float, slopes: bool
@@ -71,13 +72,13 @@ class Smoother:
     def at(self, queries: Table, pieces: list[slice]) -> Iterator[list[tuple[slice, Handle]]]:
         """A ``Smoothed`` for each piece, a few pieces at a time."""
         runner = self._session.runner
-        shape = (self._width, len(self._kernel.period)) if self._slopes else (self._width,)
+        shape = (self._width, 1 + len(self._kernel.period)) if self._slopes else (self._width,)
         for wave in waves(pieces, runner.threads):
             shared = queries, shape, self._kernel.period, self._covering, self._field
             states = runner.map(_start, [(piece, *shared) for piece in wave])
             for exact in (False, True):
                 counts = runner.gather(runner.map(_count_waiting, [(state,) for state in states]))
-                sort = self._field is None or sum(counts) > _FEW_QUERIES
+                sort = self._session.fitted.count < _MANY_SAMPLES or sum(counts) > _FEW_QUERIES
                 if any(counts) and (exact or (sort and not self._slopes)):
                     states = self._advance(states, np.flatnonzero(counts).tolist(), exact, sort)
             yield list(zip(wave, states, strict=True))
@@ -116,12 +117,15 @@ class Smoother:
 
 
 def ratios(sums: Array, shape: tuple[int, ...]) -> Array:
-    """From sums of [1, values] and, where ``shape`` has a feature axis, their derivatives."""
-    groups = sums[:, : (shape[0] + 1) * (1 + sum(shape[1:]))].reshape(len(sums), 1 + sum(shape[1:]), shape[0] + 1)
+    """From sums of [1, values] and, where ``shape`` has a second axis, their derivatives."""
+    count = math.prod(shape[1:])
+    groups = sums[:, : (shape[0] + 1) * count].reshape(len(sums), count, shape[0] + 1)
     means = groups[:, 0, 1:] / groups[:, 0, :1]
     if len(shape) == 1:
         return means
-    return ((groups[:, 1:, 1:] - means[:, None] * groups[:, 1:, :1]) / groups[:, :1, :1]).transpose(0, 2, 1)
+    jets = (groups[:, :, 1:] - means[:, None] * groups[:, :, :1]) / groups[:, :1, :1]
+    jets[:, 0] = means
+    return jets.transpose(0, 2, 1)
 
 
 def _make_field(covering: Covering, measure: Array, slopes: bool) -> Field:
@@ -139,12 +143,12 @@ def _start(
     values, waiting = np.zeros((len(points), *shape)), np.ones(len(points), bool)
     if covering:
         rows, sums = covering.read(field, points)
-        axes, waiting[rows] = covering.grid.resolution.axes, False
+        axes, waiting[rows] = np.append(0, np.add(covering.grid.resolution.axes, 1)), False
         done = ratios(sums, (shape[0], len(axes))[: len(shape)])
         if done.shape == values.shape:
             values = done
         else:
-            values[np.ix_(rows, np.arange(shape[0]), np.array(axes)) if len(shape) > 1 else rows] = done
+            values[np.ix_(rows, np.arange(shape[0]), axes) if len(shape) > 1 else rows] = done
     rows = np.flatnonzero(waiting)
     points = wrap(points[rows], period)
     order = compact_order(points)

@@ -1,0 +1,78 @@
+"""The Markov chain of a result, in whichever form is cheapest to apply."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Protocol
+
+import numpy as np
+
+from dmapdist.analysis.answers import Answer, Rows
+from dmapdist.analysis.lattice_chain import LatticeChain
+from dmapdist.analysis.on_lattice import open_lattice
+from dmapdist.analysis.sample_chain import gaussian_chain
+from dmapdist.analysis.session import Session
+from dmapdist.analysis.smoothing import Smoothed, Smoother, tile_kernel
+from dmapdist.analysis.spectral import Spectral
+from dmapdist.analysis.tables import Derived, Stored, Table
+from dmapdist.arrays import Array
+
+_SMALLEST_GAP_FOR_FLOAT32 = 1e-5
+
+
+class Chain(Protocol):
+    """Its answers are NaN at samples without weight that it does not reach. ``deliver`` fills those in."""
+
+    most_columns: float
+
+    def apply(self, spectral: Spectral, values: Table, width: int) -> Stored:
+        """f(P) times ``values``."""
+
+    def absorb(self, free: Table, source: Table, gap: float) -> Stored:
+        """The z that solves z = P(free × z + source), for a column ``free`` of zeros and ones."""
+
+
+def open_chain(session: Session, exact: bool = False) -> Chain:
+    """``exact`` is for functions that magnify the finest modes, which a lattice and float32 blur."""
+    fitted = session.fitted
+    if not exact and (lattice := open_lattice(session)):
+        return LatticeChain(lattice)
+    gap = max(1 - fitted.eigenvalues.max(), 1e-12)
+    kernel = tile_kernel(session, fitted.tol / 10)
+    if exact or gap < _SMALLEST_GAP_FOR_FLOAT32:
+        kernel = kernel._replace(precision=1e-13)
+    return gaussian_chain(session, kernel._replace(floor=kernel.floor * (1e-8 if exact else 10 * min(gap, 0.1))))
+
+
+def deliver(
+    session: Session,
+    answer: Answer,
+    pieces: list[slice],
+    values: Table,
+    columns: slice,
+    make: Callable[[slice, Array, Array], Rows],
+) -> None:
+    """Replace NaN rows by one step of the chain from them. ``make`` gets a piece, its values, and those rows."""
+    width = columns.stop - columns.start
+    if not session.total(_count_missing, values, width=width):
+        answer.put(partial(_patched, make, values), [(piece, piece, None) for piece in pieces], columns)
+        return
+    smoother = Smoother(session, None, values, width, session.fitted.tol / 10, slopes=False)
+    for wave in smoother.at(Derived(_missing_points, values, session.table("points")), pieces):
+        answer.put(partial(_patched, make, values), [(piece, piece, state) for piece, state in wave], columns)
+
+
+def _count_missing(values: Array) -> Array:
+    return np.isnan(values[:, 0]).sum()
+
+
+def _missing_points(values: Array, points: Array) -> Array:
+    return points[np.isnan(values[:, 0])]
+
+
+def _patched(make: Callable[[slice, Array, Array], Rows], values: Table, piece: slice, patch: Smoothed | None) -> Rows:
+    block = values[piece]
+    missing = np.isnan(block[:, 0])
+    if patch is not None:
+        block = block.copy()
+        block[missing] = patch.values
+    return make(piece, block, missing)

@@ -1,0 +1,117 @@
+"""The chain on a lattice's sites. Samples are visited once on the way in and once on the way out.
+
+With G = A Aᵀ and D = diag(w u v), Pⁿx = v A Tⁿ⁻¹ Aᵀ(w u x) for the small matrix T = Aᵀ D A.
+"""
+
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from dmapdist.analysis.on_lattice import Covering, OnLattice
+from dmapdist.analysis.spectral import Spectral
+from dmapdist.analysis.tables import Derived, Stored, Table
+from dmapdist.arrays import Array
+from dmapdist.kernels.lattice import Field, label_rows
+from dmapdist.operators.absorbing import absorbing_correction
+from dmapdist.operators.coarse import make_groups
+from dmapdist.operators.grid import Grid
+from dmapdist.operators.partitioned import Partitioned, Parts
+from dmapdist.operators.runner import Handle, Threads
+from dmapdist.operators.staging import StagedArray
+from dmapdist.resources import Resources
+from dmapdist.solvers.linear import solve_absorbing
+from dmapdist.solvers.space import InMemory, Product
+
+_SITES_PER_GROUP = 3
+
+
+class _Steps(NamedTuple):
+    on_sites: Array
+    """Aᵀ(w u), which T leaves as it is."""
+    degree: Array
+    """Ku on the nodes. Recomputing it there makes rows sum to 1 whatever the lattice's error."""
+
+
+class LatticeChain:
+    def __init__(self, lattice: OnLattice) -> None:
+        self._lattice, self._session = lattice, lattice.session
+        self._steps = self._session.task(_steps, lattice.covering)
+        self.most_columns = self._session.spare_values / lattice.nodes
+
+    def apply(self, spectral: Spectral, values: Table, width: int) -> Stored:
+        session, measure = self._session, self._lattice.measure(values, width)
+        solved = session.task(_apply, self._lattice.covering, self._steps, spectral, measure, 4 * session.spare_values)
+        return self._at_samples(solved, values, width)
+
+    def absorb(self, free: Table, source: Table, gap: float) -> Stored:
+        session, measures = self._session, self._lattice.measure(Derived(_side_by_side, free, source), 2)
+        limits = session.fitted.tol, gap, session.runner.memory / 5
+        return self._at_samples(session.task(_absorb, self._lattice.covering, self._steps, measures, *limits), None, 1)
+
+    def _at_samples(self, solved: Handle, values: Table | None, width: int) -> Stored:
+        session, pieces = self._session, self._session.pieces(width)
+        target = session.new_array(session.fitted.count, width, pieces)
+        shared = target, self._lattice.covering, solved, session.table("points"), values
+        session.runner.run(_read_off, [(piece, *shared) for piece in pieces])
+        return Stored(target)
+
+
+def _side_by_side(*columns: Array) -> Array:
+    return np.hstack(columns)
+
+
+def _steps(covering: Covering) -> _Steps:
+    on_sites = covering.grid.factor.to_sites(covering.grid.weights)
+    return _Steps(on_sites, np.maximum(covering.grid.factor.to_nodes(on_sites), 1e-300))
+
+
+def _field(grid: Grid, steps: _Steps, on_sites: Array) -> Field:
+    return grid.field(np.hstack([steps.degree, grid.factor.to_nodes(on_sites)]))
+
+
+def _apply(covering: Covering, steps: _Steps, spectral: Spectral, measure: Array, spare: float) -> tuple[float, Field]:
+    grid, null = covering.grid, steps.on_sites / np.linalg.norm(steps.on_sites)
+    step, block = partial(grid.factor.weighted_gram, grid.weights / steps.degree), grid.factor.to_sites(measure)
+    constant, block = spectral.factored(InMemory(), step, null, block, spare / block.size)
+    return constant, _field(grid, steps, block)
+
+
+def _absorb(
+    covering: Covering, steps: _Steps, measures: Array, tol: float, gap: float, memory: float
+) -> tuple[float, Field]:
+    grid, (free, source) = covering.grid, np.hsplit(measures, 2)
+    step = partial(grid.factor.weighted_gram, free / steps.degree)
+    precondition = _preconditioner(grid, steps.on_sites, grid.factor.to_sites(free), memory)
+    right = grid.factor.to_sites(source)
+    return 0.0, _field(
+        grid, steps, solve_absorbing(InMemory(), step, right, tol=tol, gap=gap, precondition=precondition)
+    )
+
+
+def _preconditioner(grid: Grid, whole: Array, free: Array, memory: float) -> Product | None:
+    """The sites stand in for samples, with the square of T's leading vector as their stationary law."""
+    resolution, sites, total = grid.resolution, grid.factor.transfer.coordinates, np.square(whole).sum()
+    stationary = np.square(whole[:, 0]) / total
+    stationary[stationary < 1e-30] = 0
+    positions = sites[:, 3 - len(resolution.axes) :] * resolution.site_steps()
+    groups = make_groups(positions, stationary, label_rows(sites // _SITES_PER_GROUP)[0], 2 * resolution.width)
+    kernel = resolution.kernel._replace(period=np.array(resolution.lattice.period))
+    space = Partitioned(Threads(Resources(max_workers=1)), 1)
+    correct = absorbing_correction(space, Parts([groups]), Parts([np.square(free) / total]), kernel, memory)
+    return correct and (lambda residual: correct(Parts([residual])).handles[0])
+
+
+def _read_off(
+    piece: slice,
+    target: StagedArray,
+    covering: Covering,
+    solved: tuple[float, Field],
+    points: Table,
+    values: Table | None,
+) -> None:
+    (constant, field), width = solved, target.shape[1]
+    rows, sums = covering.read(field, points[piece])
+    block = np.full((piece.stop - piece.start, width), np.nan)
+    block[rows if len(rows) < len(block) else slice(None)] = sums[:, 1 : width + 1] / sums[:, :1]
+    target[piece,] = block if values is None else block + constant * values[piece]

@@ -1,0 +1,180 @@
+"""The chain on the samples themselves, in partitions that stay on the workers."""
+
+import uuid
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+
+from dmapdist.analysis.session import Session
+from dmapdist.analysis.spectral import Spectral
+from dmapdist.analysis.tables import Stored, Table
+from dmapdist.arrays import Array
+from dmapdist.kernels.gaussian import Gaussian
+from dmapdist.kernels.tiling import TILE, Tiles, gather_groups, wrap
+from dmapdist.operators.absorbing import absorbing_correction
+from dmapdist.operators.blocks import build_blocks
+from dmapdist.operators.coarse import Groups, make_groups
+from dmapdist.operators.partitioned import Parts
+from dmapdist.operators.reordering import load_rows
+from dmapdist.operators.shuffle import Layout, Mailboxes, fetch_rows, plan_splits, post_rows, sort_samples
+from dmapdist.operators.staging import StagedArray
+from dmapdist.pipeline import costs
+from dmapdist.solvers.graph_modes import SMALL_GAP
+from dmapdist.solvers.linear import solve_absorbing
+from dmapdist.solvers.space import Product
+from dmapdist.storage.points import Points
+
+_SECONDS_PER_SAMPLE = 2e-6
+_BYTES_PER_SAMPLE = 250
+_SPLITTING_SAMPLE = 2**14
+
+
+class SampleChain:
+    """Works with the symmetric form S = diag(s) G diag(s), s = √(w u v)."""
+
+    def __init__(self, session: Session, layout: Layout, product: Product, gaussian: Gaussian | None = None) -> None:
+        self._session, self._layout, self._product, self._gaussian = session, layout, product, gaussian
+        self._space = space = layout.space
+        self._mass = self.load(session.mass, 1)
+        # Recomputing v from these very entries makes rows sum to 1 whatever their error.
+        degree = product(self._mass)
+        least = gaussian.floor * sum(space.collect(np.sum, self._mass)) * 10 / session.fitted.tol if gaussian else 0
+        self._v = space.map(_reciprocal, degree, self._mass, least)
+        self._root = space.map(_root_of_product, self._mass, degree)
+        self._s = space.map(_root_of_product, self._mass, self._v)
+        self._total = sum(space.collect(np.vdot, self._root, self._root))
+        self.most_columns = session.spare_values * min(space.count, session.runner.threads) / session.fitted.count
+
+    def apply(self, spectral: Spectral, values: Table, width: int) -> Stored:
+        space, given = self._space, self.load(values, width)
+        # Products may run in float32, which holds only a narrow range.
+        scales = np.max(space.collect(_largest, given), axis=0).clip(1e-300)
+        problem = (
+            space,
+            partial(self._step, self._s),
+            space.map(np.divide, self._root, np.sqrt(self._total)),
+            space.map(_into_symmetric_form, given, self._root, scales),
+            4 * self.most_columns / width,
+        )
+        if spectral.series is None:
+            return self._store(space.map(_out_of_symmetric_form, spectral.whole(*problem), self._root, scales), width)
+        # A last step of P itself also reaches the samples that have no weight.
+        constant, block = spectral.factored(*problem)
+        image = self._product(space.map(np.multiply, block, self._s))
+        return self._store(space.map(_last_step, image, self._v, scales, given, constant), width)
+
+    def absorb(self, free: Table, source: Table, gap: float) -> Stored:
+        space, is_free = self._space, self.load(free, 1)
+        s = space.map(np.multiply, self._s, is_free)
+        arriving = self._product(space.map(np.multiply, self.load(source, 1), self._mass))
+        solution = solve_absorbing(
+            space, partial(self._step, s), space.map(np.multiply, s, arriving),
+            tol=self._session.fitted.tol, gap=gap, precondition=self._preconditioner(is_free, gap),
+        )  # fmt: skip
+        image = space.map(np.add, self._product(space.map(np.multiply, solution, s)), arriving)
+        return self._store(space.map(np.multiply, image, self._v), 1)
+
+    def load(self, table: Table, width: int) -> Parts:
+        return load_table(self._session, self._layout, table, width)
+
+    def _step(self, s: Parts, block: Parts) -> Parts:
+        return self._space.map(np.multiply, self._product(self._space.map(np.multiply, block, s)), s)
+
+    def _preconditioner(self, is_free: Parts, gap: float) -> Product | None:
+        space, count = self._space, self._session.fitted.count
+        if self._gaussian is None or gap > SMALL_GAP or count < 1000:
+            return None
+        stationary = space.map(_stationary, self._root, self._total)
+        free = space.map(np.multiply, stationary, is_free)
+        memory = min(self._session.runner.memory / 5, 2e7 + 400 * count)
+        for squared_radius in (1.5, 6.0, 24.0):
+            groups = space.map(_group, self._layout.tiles, stationary, np.sqrt(squared_radius * self._gaussian.epsilon))
+            if correct := absorbing_correction(space, groups, free, self._gaussian, memory):
+                return correct
+        return None
+
+    def _store(self, block: Parts, width: int) -> Stored:
+        session, pieces = self._session, self._session.pieces(width)
+        boxes = Mailboxes(session.scratch, uuid.uuid4().hex[:12], np.dtype([("row", "i8"), ("values", "f8", (width,))]))
+        ranges = post_rows(
+            self._layout, boxes, self._space.map(_records, boxes.dtype, self._layout.rows, block), pieces
+        )
+        target = session.new_array(session.fitted.count, width, pieces)
+        session.runner.run(_in_row_order, [(target, boxes, *call) for call in zip(ranges, pieces, strict=True)])
+        return Stored(target)
+
+
+def gaussian_chain(session: Session, kernel: Gaussian) -> SampleChain:
+    layout, spare = sort_result(session), session.runner.memory / 3 - _held_bytes(session)
+    return SampleChain(session, layout, build_blocks(layout.space, layout.tiles, kernel, max(spare, 0)), kernel)
+
+
+def sort_result(session: Session) -> Layout:
+    """The result's samples in compact partitions and tiles."""
+    fitted, runner, points = session.fitted, session.runner, session.table("points")
+    costs.Cost("blocks", 0, _held_bytes(session), 0).require(runner)
+    partitions = costs.count_partitions(runner, fitted.count * _SECONDS_PER_SAMPLE, 8 * fitted.count * fitted.features)
+    every: Callable[[Array], Array] = partial(_every, max(fitted.count // _SPLITTING_SAMPLE, 1))
+    sample = wrap(np.vstack(session.each(every, points)), fitted.period)
+    splits = plan_splits(sample, np.ones(len(sample)), partitions)
+    return sort_samples(
+        runner, session.scratch, Points(points, chunk_rows=session.pieces()[0].stop), fitted.period, splits
+    )
+
+
+def load_table(session: Session, layout: Layout, table: Table, width: int) -> Parts:
+    pieces = session.pieces(width)
+    readers: list[Callable[[], Array]] = [partial(table.__getitem__, piece) for piece in pieces]
+    return load_rows(layout, session.scratch, pieces, readers, np.dtype((np.float64, (width,))))
+
+
+def _held_bytes(session: Session) -> float:
+    return session.fitted.count * (12 * session.fitted.features + _BYTES_PER_SAMPLE) / session.runner.workers
+
+
+def _every(step: int, points: Array) -> Array:
+    return points[::step].copy()
+
+
+def _reciprocal(degree: Array, mass: Array, least: float) -> Array:
+    """NaN at samples without weight that the product does not reach."""
+    return 1 / np.where((mass > 0) | (degree > least), degree, np.nan)
+
+
+def _root_of_product(mass: Array, other: Array) -> Array:
+    return np.sqrt(np.where(mass > 0, mass * other, 0))
+
+
+def _stationary(root: Array, total: float) -> Array:
+    return root**2 / total
+
+
+def _largest(block: Array) -> Array:
+    return np.abs(block).max(axis=0)
+
+
+def _into_symmetric_form(values: Array, root: Array, scales: Array) -> Array:
+    return values / scales * root
+
+
+def _out_of_symmetric_form(block: Array, root: Array, scales: Array) -> Array:
+    return block * scales / np.where(root > 0, root, np.nan)
+
+
+def _last_step(image: Array, v: Array, scales: Array, given: Array, constant: float) -> Array:
+    return image * v * scales + constant * given
+
+
+def _group(tiles: Tiles, stationary: Array, radius: float) -> Groups:
+    return make_groups(tiles.points, stationary[:, 0], gather_groups(tiles.points, radius, TILE), radius)
+
+
+def _records(dtype: np.dtype, rows: Array, block: Array) -> Array:
+    records = np.empty(len(rows), dtype)
+    records["row"], records["values"] = rows, block
+    return records
+
+
+def _in_row_order(target: StagedArray, boxes: Mailboxes, ranges: Array, piece: slice) -> None:
+    target[piece,] = fetch_rows(boxes, ranges, piece)["values"]
