@@ -13,7 +13,7 @@ import pandas as pd
 import xarray as xr
 
 from dmapdist.errors import InputError, SettingsError
-from dmapdist.storage.formats.arrays import INGESTED, sliceable
+from dmapdist.storage.formats.arrays import sliceable
 from dmapdist.storage.formats.dispatch import is_path, read_source
 from dmapdist.storage.formats.request import Opened, Request, natural_order
 from dmapdist.storage.formats.tables import column_values, is_time_name
@@ -26,7 +26,6 @@ from dmapdist.storage.weighting import from_bias, from_logarithms
 
 FILE = "file"
 """The label that numbers the sources, where there are several."""
-INGESTED_WEIGHTS = "weights"
 _log = logging.getLogger("dmapdist")
 
 
@@ -44,6 +43,10 @@ class Roles:
     usual: Mapping[str, str] = field(default_factory=dict)
     """The names that the time and the trajectory had in an earlier fit."""
 
+    @property
+    def weighted(self) -> bool:
+        return any(given is not None for given in (self.weights, self.log_weights, self.kt))
+
 
 def collect(
     source: Any, request: Request, roles: Roles, storage_options: dict[str, Any] | None
@@ -51,6 +54,9 @@ def collect(
     """The points, and the other variables of the first source."""
     sources = _expand(source, storage_options)
     opened = [read_source(one, request, storage_options) for one in sources]
+    for name in ("weights", "log_weights"):
+        if not roles.weighted and any(one.ingested and name in one.named for one in opened):
+            request, roles = replace(request, weights=(name,)), replace(roles, **{name: name})  # type: ignore[arg-type]
     parts = [_annotate(one, request, roles) for one in opened]
     names = [str(Location.of(one, storage_options)) if is_path(one) else f"input {i}" for i, one in enumerate(sources)]
     points = parts[0] if len(parts) == 1 else _join(parts, names)
@@ -113,12 +119,8 @@ def _annotate(opened: Opened, request: Request, roles: Roles) -> Points:
     points = replace(points, sample_labels=labels, recipe=recipe)
 
     names = request.weights or opened.biases
-    unweighted = roles.weights is None and roles.log_weights is None and roles.kt is None
-    if unweighted and INGESTED_WEIGHTS in named:
-        if isinstance(named, dict) and INGESTED in getattr(named.get(opened.variable), "attrs", ()):
-            names = (INGESTED_WEIGHTS,)
-        elif not request.like:
-            _log.warning("The input's variable 'weights' is not used. To use it: weights='weights' (--weights).")
+    if "weights" in named and not (roles.weighted or opened.ingested or request.like):
+        _log.warning("The input's variable 'weights' is not used. To use it: weights='weights' (--weights).")
     if request.biased and not names:
         raise SettingsError("kt= (--kt) needs the name of the bias: bias= (--bias).")
     terms = [replace(points, weights=per_sample(points, request.find(named, name), "weights")) for name in names]

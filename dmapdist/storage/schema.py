@@ -1,5 +1,7 @@
 """The result's variables, declared once, and the Dataset made of them."""
 
+import re
+from collections.abc import Container
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -49,7 +51,7 @@ _RESERVED = {"mode", "feature", "segment", *VARIABLES, *recipe.NAMES}
 
 
 def sample_dimension(points: Points) -> str:
-    return _free_name(points.sample_dim)
+    return storable_name(points.sample_dim, _RESERVED)
 
 
 def make_variable(name: str, data: Any, sample_dim: str) -> xr.Variable:
@@ -64,9 +66,10 @@ def make_dataset(points: Points, variables: dict[str, Any], attributes: dict[str
     modes = np.arange(1, len(variables["rate"]) + 1)
     coords = {"mode": xr.Variable("mode", modes, {"long_name": "mode number", "units": "1"})}
     for name, label in points.sample_labels.items():
-        coords[_free_name(name)] = xr.Variable(sample_dim, label.data, label.attrs)
+        stored = sample_dim if name == points.sample_dim else storable_name(name, {*_RESERVED, *coords, sample_dim})
+        coords[stored] = xr.Variable(sample_dim, label.data, label.attrs)
     for name, label in points.feature_labels.items():
-        coords[name if name == "feature" else _free_name(name)] = label
+        coords[name if name == "feature" else storable_name(name, {*_RESERVED, *coords, sample_dim})] = label
     if points.timeline is not None:
         coords["segment"] = points.timeline.label(sample_dim)
         attributes = {**attributes, "time_step": points.timeline.step, "time_units": points.timeline.units}
@@ -79,5 +82,9 @@ def make_dataset(points: Points, variables: dict[str, Any], attributes: dict[str
     )
 
 
-def _free_name(name: str) -> str:
-    return f"input_{name}" if name in _RESERVED else name
+def storable_name(name: str, taken: Container[str]) -> str:
+    """A name that Zarr can use as a folder, and that xarray can list among the coordinates."""
+    name = re.sub(r"[\s/\\:\x00-\x1f]+", "_", name)
+    while name in taken or name in ("", "zarr.json") or name.startswith("."):
+        name = f"input_{name}"
+    return name

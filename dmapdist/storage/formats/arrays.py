@@ -21,14 +21,26 @@ from dmapdist.storage.zarr_input import StoredArray
 
 INGESTED = "dmapdist_points"
 """Marks the points that ``ingest`` wrote. Its value holds their periods."""
+_LAZY_LABELS = 2**22
 _TIME_DIMS = ("time", "valid_time", "times", "t", "date")
 
 
 def read_group(group: Mapping[Any, Any], request: Request) -> Opened:
     variable = request.choose("variable", group) or only_candidate(group, request.name)
+    if isinstance(group, xr.Dataset) and INGESTED in request.find(group, variable).attrs:
+        return _read_ingested(group, request)
     opened = read_array(request.find(group, variable), replace(request, variable=None))
     named = {key: group[key] for key in group.variables} if isinstance(group, xr.Dataset) else group
     return Opened(opened.points, named, variable)
+
+
+def _read_ingested(store: xr.Dataset, request: Request) -> Opened:
+    array = store.set_coords(store.attrs["labels"])["points"]
+    stored = Recipe.of(store)
+    period = tuple(period or None for period in array.attrs[INGESTED]) or None
+    points = _labelled_points(array, replace(request, sample_dim=str(array.dims[0]), like=None))
+    points = replace(points, period=period, recipe=Recipe(stored.names, stored.grid, reading=stored.reading))
+    return Opened(_take_columns(points, request), {key: store[key] for key in store.variables}, ingested=True)
 
 
 def read_array(array: Any, request: Request) -> Opened:
@@ -38,17 +50,21 @@ def read_array(array: Any, request: Request) -> Opened:
     else:
         request.refuse("sample_dim", because="has no named dimensions")
         opened = Opened(_plain_points(array, request))
+    return replace(opened, points=_take_columns(opened.points, request))
+
+
+def _take_columns(whole: Points, request: Request) -> Points:
     if request.columns is None:
-        return opened
-    names = opened.points.recipe.names
-    given = np.arange(opened.points.features) if names is None else names
+        return whole
+    names = whole.recipe.names
+    given = np.arange(whole.features) if names is None else names
     columns = find_features(given, np.array(request.columns, object), request.name)
-    points = take_features(opened.points, columns)
-    if names is None and opened.points.recipe.grid is None:
+    points = take_features(whole, columns)
+    if names is None and whole.recipe.grid is None:
         # Remember which columns these were, for new data of the same width.
-        reading = {"positions": columns.tolist(), "width": opened.points.features}
+        reading = {"positions": columns.tolist(), "width": whole.features}
         points = replace(points, recipe=replace(points.recipe, reading=reading))
-    return replace(opened, points=points)
+    return points
 
 
 def sliceable(array: Any, name: str) -> Any:
@@ -128,7 +144,7 @@ def _labelled_points(array: xr.DataArray, request: Request) -> Points:
 
     def labels(dimension: Any, renamed: str) -> dict[str, xr.Variable]:
         return {
-            renamed if key == dimension else str(key): xr.Variable(renamed, label.data, plain_attributes(label))
+            renamed if key == dimension else str(key): xr.Variable(renamed, _label_data(label), plain_attributes(label))
             for key, label in array.coords.variables.items()
             if label.dims == (dimension,) and not _is_stacked(array, key)
         }
@@ -150,9 +166,14 @@ def _labelled_points(array: xr.DataArray, request: Request) -> Points:
         sample_dim=str(samples),
         sample_labels=labels(samples, str(samples)),
         feature_labels=feature_labels,
-        period=tuple(period or None for period in array.attrs[INGESTED]) if array.attrs.get(INGESTED) else None,
         recipe=Recipe(names, grid, reading={"sample_dim": str(samples)} if grid or request.sample_dim else {}),
     )
+
+
+def _label_data(label: xr.Variable) -> Any:
+    """A long stored label stays on disk."""
+    long = label.size > _LAZY_LABELS and not label._in_memory and not label.chunks and label.dtype.kind in "biufM"
+    return (label.chunk(_LAZY_LABELS) if long else label).data
 
 
 def _has_holes(array: xr.DataArray) -> bool:

@@ -58,7 +58,7 @@ def _choose(obsm: Any, request: Request) -> str:
     variable = (request.choose("variable", list(obsm)) or "X_pca").removeprefix("obsm/")
     if variable not in obsm:
         raise InputError(
-            f"There is no {variable!r} in the obsm of {request.name}. It has: {listed(obsm)}. "
+            f"There is no {variable!r} in the obsm of {request.name}. It has: {listed(sorted(obsm))}. "
             "Run scanpy.pp.pca first, or choose one with variable= (--variable)."
         )
     return variable

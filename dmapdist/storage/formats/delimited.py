@@ -80,7 +80,7 @@ class _Table:
 
     def cells(self, body: str, line: int) -> Any:
         """An Arrow table of text, without blank rows, comments and repeats of the header."""
-        layout, compute, ragged = self.layout, self.compute, []
+        layout, ragged = self.layout, []
         text = "\n".join(" ".join(row.split()) for row in body.split("\n")) if layout.delimiter == SPACES else body
 
         def on_ragged(row: Any) -> str:
@@ -93,7 +93,9 @@ class _Table:
             table = self.csv.read_csv(
                 self.arrow.py_buffer(data),
                 self.csv.ReadOptions(column_names=layout.names, use_threads=False, block_size=len(data) + 1),
-                self.csv.ParseOptions(layout.delimiter, newlines_in_values='"' in text, invalid_row_handler=on_ragged),
+                self.csv.ParseOptions(
+                    delimiter=layout.delimiter, newlines_in_values='"' in text, invalid_row_handler=on_ragged
+                ),
                 self.csv.ConvertOptions(
                     column_types=dict.fromkeys(layout.names, self.arrow.string()), check_utf8=False
                 ),
@@ -106,25 +108,19 @@ class _Table:
                 f"cells where the others have {len(layout.names)}: {ragged[0].text[:80]!r}."
             ) from error
 
-        # Only a row without a number in the first column of numbers can be one of those.
-        probe = table[next(name for name in layout.names if name in layout.numeric)]
-        keep = np.array(compute.ascii_is_decimal(compute.utf8_slice_codeunits(probe, -1)), bool)
-        if layout.names[0] in layout.numeric:
-            keep &= ~np.array(compute.starts_with(probe, "#"), bool)
-        keep &= ~np.array(compute.equal(probe, next(n for n in layout.names if n in layout.numeric)), bool)
-        suspects = np.flatnonzero(~keep)
-        if len(suspects) and not (len(suspects) > HEAD_ROWS and self._all_padded(probe)):
-            keep[suspects] = [self._is_row(list(row.values())) for row in table.take(suspects).to_pylist()]
-            return table.filter(keep)
-        return table
+        return self._without_filler(table)
 
-    def _all_padded(self, probe: Any) -> bool:
-        return bool(self.compute.all(self.compute.match_substring_regex(probe, r"^\s*[-+]?[\d.,]+\S*\s*$")).as_py())
-
-    def _is_row(self, cells: list[str]) -> bool:
-        cells = [cell.strip() for cell in cells]
-        header = ["" if name.startswith("Unnamed") else name for name in self.layout.names]
-        return any(cells) and not re.match(COMMENT, cells[0]) and not (self.layout.named and cells == header)
+    def _without_filler(self, table: Any) -> Any:
+        layout, compute = self.layout, self.compute
+        # No such row has a number in a column of numbers, so a clean block needs no search.
+        probe = next(name for name in layout.names if name in layout.numeric)
+        if self._plain_numbers(table[probe]) is not None:
+            return table
+        cells = {name: compute.utf8_trim_whitespace(table[name]) for name in layout.names}
+        blank = np.all([np.asarray(compute.equal(column, "")) for column in cells.values()], axis=0)
+        comment = np.asarray(compute.match_substring_regex(cells[layout.names[0]], COMMENT))
+        header = np.asarray(compute.equal(cells[probe], probe)) & (not probe.isdecimal())
+        return table.filter(~(blank | comment | header))
 
     def _convert(self, column: Any, name: str, body: str, line: int) -> Array:
         if name in self.layout.numeric:
@@ -143,13 +139,22 @@ class _Table:
     def _texts(self, column: Any) -> Array:
         return self.compute.utf8_trim_whitespace(column).to_numpy()
 
+    def _plain_numbers(self, column: Any) -> Array | None:
+        """The fast way, for a column with nothing unusual in it."""
+        compute, column = self.compute, self.compute.ascii_trim_whitespace(column)
+        if self.layout.decimal == ",":
+            if compute.any(compute.match_substring(column, ".")).as_py():
+                return None
+            column = compute.replace_substring(column, ",", ".")
+        with suppress(self.arrow.ArrowInvalid):
+            return column.cast("float64").to_numpy()
+        return None
+
     def _numbers(self, column: Any) -> tuple[Array, str | None]:
         """NaN where a cell is missing or not a number, and the first cell of the latter kind."""
         compute, decimal = self.compute, self.layout.decimal
-        if decimal == "." or not compute.any(compute.match_substring(column, ".")).as_py():
-            with suppress(self.arrow.ArrowInvalid):
-                plain = column if decimal == "." else compute.replace_substring(column, ",", ".")
-                return plain.cast("float64").to_numpy(), None
+        if (plain := self._plain_numbers(column)) is not None:
+            return plain, None
         given = compute.utf8_trim_whitespace(column)
         cells = compute.replace_substring_regex(compute.replace_substring_regex(given, "^[−–]", "-"), r"^\+", "")
         marks = f"[{'.' if decimal == ',' else ','}'’ \xa0\u202f]"

@@ -1,6 +1,7 @@
 """Work out from a text table's first lines where its header is and how it writes numbers."""
 
 import csv
+import itertools
 import re
 from collections import Counter
 from dataclasses import dataclass
@@ -18,6 +19,7 @@ _NUMERAL = re.compile(
     r"['(<>~]?[-+−–]?[$€£]? ?[-+]?[.,]?\d[\d.,'’_ \xa0\u202f]*([eEdD][-+]?\d+)?(-|\)|[%$€£°]|\s\D{1,5})?"
 )
 _DATE = re.compile(r"\d{1,4}\.\d{1,2}\.\d{2,4}( .*)?")
+_DIGITS_APART = re.compile(r"\d+[-/.:]\d+[-/.:]\d")
 _GROUPS_OR_DECIMALS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
 
 
@@ -47,21 +49,24 @@ def find_layout(lines: list[str], request: Request) -> Layout:
     data = [line for line, cells in rows.items() if is_data(cells)]
     if not data:
         raise InputError(f"No row near the start of {request.name} has a number in each column of numbers.")
-    if len(data) > 2 and _numbers_the_columns([[rows[line][column] for column in numeric] for line in data]):
-        data = data[1:]
     above = {line: cells for line, cells in rows.items() if line < data[0]}
-    header = _find_header(above, numeric, rows[data[0]], request.name)
+    header, last = _find_header(above, numeric, rows[data[0]], request.name)
+    if header is None and len(data) > 2 and _numbers_the_columns([[rows[line][c] for c in numeric] for line in data]):
+        last = data.pop(0)
+        header = [cell or f"Unnamed: {i}" for i, cell in enumerate(rows[last])]
+    skip = data[0] if last is None else last + 1
     names = [str(i) for i in range(width)] if header is None else header
     decimal = request.decimal or _decimal_mark(
         [rows[line][c] for line in data for c in numeric], delimiter, request.name
     )
-    halves = delimiter == "," and width == 2 and header is None and above and not request.decimal
+    halves = delimiter == "," and width == 2 and any(len(cells) == 1 for cells in above.values())
+    halves = halves and not request.decimal and (header is None or header[0] == "Unnamed: 0")
     if halves and all(cell.lstrip("+-").isdecimal() for line in data for cell in rows[line]):
         raise InputError(
             f"{request.name} may be two columns of whole numbers or one with decimal commas. "
             "Give decimal= (--decimal) as '.' or ','."
         )
-    return Layout(delimiter, data[0], names, header is not None, {names[column] for column in numeric}, decimal)
+    return Layout(delimiter, skip, names, header is not None, {names[column] for column in numeric}, decimal)
 
 
 def _is_numeral(cell: str) -> bool:
@@ -120,35 +125,62 @@ def _numbers_the_columns(rows: list[list[str]]) -> bool:
     """A header such as 0,1,2 or 2019,2020, over data that are not whole numbers."""
     first = [int(cell) for cell in rows[0] if cell.isdecimal()]
     # The unnamed index of a frame that pandas saved leaves a blank in front.
-    counts = len(first) == len(rows[0]) - (rows[0][0] == "") and first == list(range(first[0], first[0] + len(first)))
+    whole = len(first) == len(rows[0]) - (rows[0][0] == "")
+    counts = whole and all(later == earlier + 1 for earlier, later in itertools.pairwise(first))
     return counts and all(not all(cell.lstrip("-").isdecimal() for cell in row) for row in rows[1:])
 
 
-def _find_header(above: dict[int, list[str]], numeric: list[int], first: list[str], name: str) -> list[str] | None:
-    width, headers = len(first), {}
+def _find_header(
+    above: dict[int, list[str]], numeric: list[int], first: list[str], name: str
+) -> tuple[list[str] | None, int | None]:
+    """The names, and the last line of the header. A flawed row of data must not vanish as a title or a header."""
+    headers = {}
     for line, cells in above.items():
-        # numpy.savetxt writes its header as a comment.
-        cells = cells[1:] if cells[0] == "#" and len(cells) > width else [cells[0].removeprefix("# "), *cells[1:]]
-        if len(cells) == width - 1 and first[-1]:
-            cells = ["", *cells]  # R leaves out the heading of its row names
-        cells = [*cells, ""][:width] if not any(cells[width:]) else []
-        if len(cells) == width and all(cells[column] for column in numeric if column or width == 1):
-            headers[line] = cells
-    titles = [line for line, cells in headers.items() if not cells[0] and len(above[line]) < width and width == 2]
-    units = [line for line, cells in headers.items() if _holds_units([cells[column] for column in numeric])]
-    header = max(set(headers) - set(units) - set(titles), default=max(set(headers) - set(titles), default=None))
+        names = _as_header(cells, first)
+        if names and all(names[column] for column in numeric if column or len(first) == 1):
+            headers[line] = names
+    flawed = [line for line, cells in above.items() if _resembles(cells, first, numeric)]
+    units = [line for line, names in headers.items() if _holds_units([names[column] for column in numeric])]
+    named = [line for line in headers if line not in flawed and (line not in units or line == min(headers))]
+    full = [line for line in named if not re.match(COMMENT, above[line][0]) and len(above[line]) >= len(first)]
+    header = max(full or named, default=None)
+    # In a narrow table a title can have as many cells as the header, but it reads as a sentence.
+    rivals = [line for line in full if line != header and not re.search(r"\w \w|:", above[line][0])]
+    if header is None and flawed:
+        raise InputError(f"Line {flawed[0] + 1} of {name} is neither a header nor a whole row: {above[flawed[0]]}.")
+    if header is None:
+        return None, None
+    if rivals:
+        raise InputError(
+            f"Line {rivals[-1] + 1} or line {header + 1} of {name} may be the header: "
+            f"{above[rivals[-1]]} or {above[header]}. Remove or correct the other."
+        )
+    names = [cell or f"Unnamed: {i}" for i, cell in enumerate(headers[header])]
+    return names, max(line for line in (header, *units) if line == header or line not in flawed)
 
-    # Rows of data that failed the test must not vanish as titles.
-    for other, cells in above.items():
-        numerals = [cell for cell in cells if _is_numeral(cell)]
-        later = (header is None and len(above) == 1) or (header is not None and other > header and other not in units)
-        doubtful = other == header and (len(headers) > 1 or any(not cell.isdecimal() for cell in numerals))
-        if numerals and (later or doubtful) and not re.match(COMMENT, cells[0]):
-            raise InputError(
-                f"Line {other + 1} of {name} is neither a header nor a row of {width} cells like those below: "
-                f"{', '.join(cells)[:80]!r}."
-            )
-    return None if header is None else [cell or f"Unnamed: {i}" for i, cell in enumerate(headers[header])]
+
+def _as_header(cells: list[str], first: list[str]) -> list[str] | None:
+    width = len(first)
+    # numpy.savetxt writes its header as a comment.
+    cells = cells[1:] if cells[0] == "#" and len(cells) > width else [cells[0].removeprefix("# "), *cells[1:]]
+    if len(cells) == width - 1:
+        # The rows end in a delimiter, or R left out the heading of its row names.
+        cells = [*cells, ""] if not first[-1] else ["", *cells]
+    return cells[:width] if len(cells) >= width and not any(cells[width:]) else None
+
+
+def _resembles(cells: list[str], first: list[str], numeric: list[int]) -> bool:
+    """Like a row of data: it has a fraction, a missing value or a date where the first whole row has such things."""
+    if re.match(COMMENT, cells[0]):
+        return False
+    pairs = list(zip(cells, first, strict=False))
+    numbers = [pairs[column][0] for column in numeric if column < len(pairs)]
+    return (
+        any(_is_numeral(cell) and not cell.isdecimal() for cell in numbers)
+        or any(re.fullmatch(r"#[A-Z/0]+[!?]?|nan|-?inf|null", cell, re.IGNORECASE) for cell in numbers)
+        or all(cell.isdecimal() or cell.lower() in MISSING for cell in cells)
+        or any(_DIGITS_APART.match(ours) and _DIGITS_APART.match(theirs) for ours, theirs in pairs)
+    )
 
 
 def _holds_units(cells: list[str]) -> bool:

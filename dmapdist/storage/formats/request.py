@@ -57,6 +57,8 @@ class Opened:
     """Which of them the points are."""
     biases: tuple[str, ...] = ()
     """Which of them the format itself declares to be the bias."""
+    ingested: bool = False
+    """``ingest`` wrote them, so those called weights or log_weights are meant."""
 
 
 def natural_order(path: str) -> list[Any]:

@@ -144,8 +144,11 @@ def _choose_features(head: pd.DataFrame, request: Request, named: bool) -> list[
             )
     aside = [name for name in free if name not in features]
     if aside:
-        # Leaving out numbers may surprise; leaving out text or a time does not.
-        surprising = any(head[name].dtype.kind in "iuf" and not is_time_name(name) for name in aside)
+        # Leaving out numbers or an empty column may surprise; leaving out text or a time does not.
+        surprising = any(
+            (head[name].dtype.kind in "iuf" and not is_time_name(name)) or (head[name].astype(str) == "").all()
+            for name in aside
+        )
         level = logging.WARNING if surprising else logging.INFO
         _log.log(level, "Coordinates: %s. Kept as labels: %s. %s to differ.", listed(features), listed(aside), _CHOOSE)
     return features

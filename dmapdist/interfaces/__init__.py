@@ -1,0 +1,1 @@
+"""Ways in from other tools, and ways to look at a result."""
