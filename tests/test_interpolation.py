@@ -143,3 +143,9 @@ def test_the_command_appends_only_new_rows(ring, tmp_path, monkeypatch, capsys):
 def test_bad_input_is_named(ring, call, message):
     with pytest.raises(dmapdist.DmapError, match=message):
         call(ring)
+
+
+def test_modes_that_like_has_rotated_still_agree_with_the_fit(ring):
+    result = dmapdist.diffusion_map(circle(1500, 4), n_modes=2, epsilon=0.3, like=ring, tol=1e-8)
+    assert np.abs(result.rotation).max() < 0.999
+    np.testing.assert_allclose(dmapdist.transform(result, result.points).eigenvector, result.eigenvector, atol=1e-4)

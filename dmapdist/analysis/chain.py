@@ -7,14 +7,18 @@ from typing import Protocol
 import numpy as np
 
 from dmapdist.analysis.answers import Answer, Rows
+from dmapdist.analysis.graphs import rebuild_graph
 from dmapdist.analysis.lattice_chain import LatticeChain
+from dmapdist.analysis.layouts import held_bytes, sort_result
 from dmapdist.analysis.on_lattice import open_lattice
-from dmapdist.analysis.sample_chain import gaussian_chain
+from dmapdist.analysis.sample_chain import SampleChain
 from dmapdist.analysis.session import Session
-from dmapdist.analysis.smoothing import Smoothed, Smoother, tile_kernel
+from dmapdist.analysis.smoothing import Smoothed, tile_kernel
 from dmapdist.analysis.spectral import Spectral
+from dmapdist.analysis.stepping import Stepper
 from dmapdist.analysis.tables import Derived, Stored, Table
 from dmapdist.arrays import Array
+from dmapdist.operators.blocks import build_blocks
 
 _SMALLEST_GAP_FOR_FLOAT32 = 1e-5
 
@@ -34,13 +38,17 @@ class Chain(Protocol):
 def open_chain(session: Session, exact: bool = False) -> Chain:
     """``exact`` is for functions that magnify the finest modes, which a lattice and float32 blur."""
     fitted = session.fitted
+    if fitted.gaussian is None:
+        return SampleChain(session, *rebuild_graph(session))
     if not exact and (lattice := open_lattice(session)):
         return LatticeChain(lattice)
     gap = max(1 - fitted.eigenvalues.max(), 1e-12)
     kernel = tile_kernel(session, fitted.tol / 10)
     if exact or gap < _SMALLEST_GAP_FOR_FLOAT32:
         kernel = kernel._replace(precision=1e-13)
-    return gaussian_chain(session, kernel._replace(floor=kernel.floor * (1e-8 if exact else 10 * min(gap, 0.1))))
+    kernel = kernel._replace(floor=kernel.floor * (1e-8 if exact else 10 * min(gap, 0.1)))
+    layout, spare = sort_result(session), max(session.runner.memory / 3 - held_bytes(session), 0)
+    return SampleChain(session, layout, build_blocks(layout.space, layout.tiles, kernel, spare), kernel)
 
 
 def deliver(
@@ -53,11 +61,11 @@ def deliver(
 ) -> None:
     """Replace NaN rows by one step of the chain from them. ``make`` gets a piece, its values, and those rows."""
     width = columns.stop - columns.start
-    if not session.total(_count_missing, values, width=width):
+    if session.fitted.kernel == "precomputed" or not session.total(_count_missing, values, width=width):
         answer.put(partial(_patched, make, values), [(piece, piece, None) for piece in pieces], columns)
         return
-    smoother = Smoother(session, None, values, width, session.fitted.tol / 10, slopes=False)
-    for wave in smoother.at(Derived(_missing_points, values, session.table("points")), pieces):
+    missing = Derived(_missing_points, values, session.table("points"))
+    for wave in Stepper(session, few_points=True).step(values, width, missing, pieces):
         answer.put(partial(_patched, make, values), [(piece, piece, state) for piece, state in wave], columns)
 
 

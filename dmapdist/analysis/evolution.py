@@ -46,7 +46,7 @@ def evolve(
         function = partial(_power, require_whole("steps", steps, 0))
     else:
         _require_generator(fitted, "Give whole steps= instead of t.")
-        function = partial(_of_generator, partial(_heat, require_time(t)), fitted.epsilon)
+        function = partial(_of_generator, partial(_heat, require_time(t)), fitted.epsilon, fitted.kernel)
     given = fitted.values(values, "values")
     with open_session(fitted, client, resources, output, overwrite, given.width) as session:
         return _apply(session, Spectral.of(fitted, function), given, *describe(given, "evolved"), exact=False)
@@ -71,7 +71,7 @@ def apply_function(
     _require_generator(fitted, "Use evolve with steps=.")
     if not callable(f):
         raise SettingsError(f"f must be a function of an array of eigenvalues, not {f!r}.")
-    function = partial(_of_generator, f, fitted.epsilon)
+    function = partial(_of_generator, f, fitted.epsilon, fitted.kernel)
     spectral, given = Spectral.of(fitted, function), fitted.values(values, "values")
     sizes = np.abs(function(np.array([0, 1, *fitted.eigenvalues])))
     name, spec = describe(given, "filtered")
@@ -94,9 +94,9 @@ def _apply(session: Session, spectral: Spectral, given: Values, name: str, spec:
 
 
 def _require_generator(fitted: Fitted, remedy: str) -> None:
-    if fitted.gaussian is None:
+    if fitted.kernel not in ("gaussian", "variable"):
         raise SettingsError(
-            f"With the {fitted.result.attrs['kernel']} kernel P may have negative eigenvalues, so it has no "
+            f"With the {fitted.kernel} kernel P may have negative eigenvalues, so it has no "
             f"logarithm and no fractional powers. {remedy}"
         )
 
@@ -113,8 +113,11 @@ def _heat(t: float, exponents: Array) -> Array:
     return np.exp(t * exponents)
 
 
-def _of_generator(function: Callable[[Array], Array], epsilon: float, eigenvalues: Array) -> Array:
-    exponents = np.log(np.clip(eigenvalues, SMALLEST_EIGENVALUE, 1)) / epsilon
+def _of_generator(function: Callable[[Array], Array], epsilon: float, kernel: str, eigenvalues: Array) -> Array:
+    if kernel == "variable":
+        exponents = (np.minimum(eigenvalues, 1) - 1) / epsilon
+    else:
+        exponents = np.log(np.clip(eigenvalues, SMALLEST_EIGENVALUE, 1)) / epsilon
     with np.errstate(all="ignore"):
         values = np.asarray(function(exponents))
     if values.shape not in (exponents.shape, ()) or values.dtype.kind not in "biuf":

@@ -103,13 +103,25 @@ class Fitted:
         return np.array(self.result.attrs["period"], np.float64).reshape(-1)
 
     @property
+    def kernel(self) -> str:
+        return str(self.result.attrs["kernel"])
+
+    @property
     def gaussian(self) -> Gaussian | None:
         """None for the other kernels."""
-        return Gaussian(self.epsilon, self.period) if self.result.attrs["kernel"] == "gaussian" else None
+        return Gaussian(self.epsilon, self.period) if self.kernel == "gaussian" else None
 
     @property
     def eigenvalues(self) -> Array:
         return self.result["eigenvalue"].values
+
+    @property
+    def inverse_step(self) -> Array:
+        """The matrix M for which P(φM) = φ. It is diag(1/μ), unless ``like=`` has rotated the modes."""
+        rotation = self.result["rotation"].values if "rotation" in self.result else None
+        if rotation is None or len(rotation) != self.n_modes:
+            return np.diag(1 / self.eigenvalues)
+        return rotation.T / self.eigenvalues @ rotation
 
     @property
     def rates(self) -> Array:

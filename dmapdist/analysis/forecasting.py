@@ -66,8 +66,6 @@ def forecast(
         for _ in range(steps):
             futures.append(moments := shift @ moments)
         coefficients = np.stack(futures, axis=1)
-        # One step of P from a point widens it by ε. This takes the modes' values there to 2P − P², which does not.
-        coefficients[1:] *= (2 - fitted.eigenvalues)[:, None, None]
 
         units, sizes = str(values.attrs.get("units", "as in the observable")), {"lead": steps}
         specs = {
@@ -87,11 +85,14 @@ def forecast(
         interpolation = Interpolation(session, queries, steps, per_column=per_lead)
         answer = interpolation.answer(specs)
 
-        def expectations(leads: slice) -> Table:
-            flat = coefficients[:, leads].reshape(len(coefficients), -1)
+        def expectations(factors: Array, leads: slice) -> Table:
+            flat = factors[:, None] * coefficients[:, leads].reshape(len(coefficients), -1)
             return Derived(partial(_expand, session.share(flat)), session.table("eigenvector"))
 
-        interpolation.fill(answer, expectations, partial(_rows, centre, edges))
+        # One step of P from a point widens it by ε. 2P − P² damps the finest modes as well, and does not.
+        eigenvalues = np.append(1, fitted.eigenvalues)
+        before, after = (partial(expectations, (2 - eigenvalues) * eigenvalues**power) for power in (0, 1))
+        interpolation.fill(answer, before, partial(_rows, centre, edges), at_samples=after)
         return answer.finish(labels, {})
 
 

@@ -13,12 +13,12 @@ import xarray as xr
 
 from dmapdist.analysis.answers import Rows, Spec
 from dmapdist.analysis.fitted import Fitted, Result, require_whole
-from dmapdist.analysis.interpolation import Interpolation, open_queries, require_gradients
+from dmapdist.analysis.interpolation import Interpolation, before_step, open_queries, require_gradients
 from dmapdist.analysis.session import Client, Output, Session, open_session
 from dmapdist.analysis.smoothing import Smoothed
-from dmapdist.analysis.tables import Stored
 from dmapdist.arrays import Array
 from dmapdist.errors import SettingsError
+from dmapdist.kernel_types import WITHOUT_EPSILON
 from dmapdist.resources import Resources
 
 _MOST_FRAME_MODES = 24
@@ -74,11 +74,11 @@ def hodge_fields(
     with open_session(fitted, client, resources, output, overwrite) as session:
         queries, forms = open_queries(session, points), _solve(session, n, frame_modes)
         size = forms.coefficients.shape[1] - 1
-        modes = Stored(session.table("eigenvector").array, None, slice(0, size))
+        modes = before_step(session)(slice(0, size))
         interpolation = Interpolation(session, queries, 1, slopes=True, per_column=size, wide=n * fitted.features)
         spec = Spec("eigenform of the Laplacian on 1-forms, as a vector field", {"form": n, "feature": fitted.features})
         answer = session.answer(queries.frame, interpolation.pieces, {"eigenform": spec})
-        make = partial(_fields, forms.coefficients, fitted.eigenvalues[:size])
+        make = partial(_fields, forms.coefficients)
         interpolation.fill(answer, lambda _: modes, make, whole_rows=True)
         labels = {"form": _numbers(n), "hodge_eigenvalue": xr.Variable("form", forms.eigenvalues)}
         return answer.finish(labels | fitted.labels("feature"), {})["eigenform"]
@@ -90,9 +90,9 @@ def _numbers(n: int) -> xr.Variable:
 
 def _solve(session: Session, n: int, frame_modes: int | None) -> _Forms:
     fitted, n = session.fitted, require_whole("n", n, 1)
-    if fitted.result.attrs["kernel"] in ("adaptive", "precomputed"):
+    if fitted.kernel in WITHOUT_EPSILON:
         raise SettingsError(
-            f"Exterior calculus needs the rates of a diffusion, and those of the {fitted.result.attrs['kernel']} "
+            f"Exterior calculus needs the rates of a diffusion, and those of the {fitted.kernel} "
             "kernel are per step. Fit with kernel='gaussian'."
         )
     size = 1 + require_whole("frame_modes", frame_modes or _frame_size(fitted.rates), 1, min(fitted.n_modes, 60))
@@ -158,7 +158,7 @@ def _galerkin(triples: Array, eigenvalues: Array) -> tuple[Array, Array]:
     return gram, total * (c1[i, m, j, k] - c1[i, k, j, m]) + c2[i, k, j, m] - c2[i, m, j, k]
 
 
-def _fields(coefficients: Array, eigenvalues: Array, _piece: slice, _columns: slice, smoothed: Smoothed) -> Rows:
-    jets = smoothed.values / eigenvalues[:, None]
+def _fields(coefficients: Array, _piece: slice, _columns: slice, smoothed: Smoothed) -> Rows:
+    jets = smoothed.values
     basis = np.hstack([np.ones((len(jets), 1)), jets[:, :, 0]])
     return {"eigenform": np.tensordot(basis, coefficients[:, :, 1:], (1, 1)) @ jets[:, :, 1:]}

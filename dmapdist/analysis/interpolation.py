@@ -10,10 +10,10 @@ from dask.tokenize import tokenize
 
 from dmapdist.analysis.answers import Answer, Rows, Spec
 from dmapdist.analysis.fitted import Fitted, Frame, Result, Values
-from dmapdist.analysis.on_lattice import open_lattice
 from dmapdist.analysis.session import Client, Output, Session, open_session
-from dmapdist.analysis.smoothing import Smoothed, Smoother
-from dmapdist.analysis.tables import Stored, Table, split_columns, split_rows
+from dmapdist.analysis.smoothing import Smoothed
+from dmapdist.analysis.stepping import Stepper
+from dmapdist.analysis.tables import Derived, Stored, Table, split_columns, split_rows
 from dmapdist.arrays import Array
 from dmapdist.errors import InputError, SettingsError
 from dmapdist.kernels.rows import scan_rows
@@ -43,11 +43,10 @@ class Interpolation:
     ) -> None:
         """Each column of the answer takes ``per_column`` of the values. Tasks may hold rows as ``wide`` as this."""
         self._session, self._queries, self._slopes, self._per_column = session, queries, slopes, per_column
-        self._lattice = open_lattice(session)
+        self._stepper = Stepper(session)
         per_column *= 1 + slopes * session.fitted.features
-        fitting = session.spare_values / self._lattice.nodes if self._lattice else np.inf
-        self.batches = split_columns(width, min(max(fitting, 16), _MOST_COLUMNS) / per_column)
-        widest = max(self.batches[0].stop * per_column, session.fitted.features, wide)
+        self.batches = split_columns(width, min(max(self._stepper.most_columns, 16), _MOST_COLUMNS) / per_column)
+        widest = max(self.batches[0].stop * per_column, session.fitted.features, wide, self._stepper.working_width)
         self.pieces = split_rows(queries.frame.size, widest, session.runner.threads, queries.chunk_rows)
 
     def answer(self, specs: dict[str, Spec]) -> Answer:
@@ -58,19 +57,22 @@ class Interpolation:
         answer: Answer,
         values: Callable[[slice], Table],
         make: Callable[[slice, slice, Smoothed], Rows],
+        *,
+        at_samples: Callable[[slice], Table] | None = None,
         magnified: float = 1.0,
         first_row: int = 0,
         whole_rows: bool = False,
     ) -> None:
-        """``make`` gets a piece, a batch, and their results from ``first_row`` on. It may magnify their errors."""
-        accuracy = self._session.fitted.tol / (10 * magnified)
+        """``make`` gets a piece, a batch, and their results from ``first_row`` on. See also ``Stepper.step``."""
         wanted = [slice(min(max(piece.start, first_row), piece.stop), piece.stop) for piece in self.pieces]
         whole = {piece.stop: piece for piece in self.pieces}
         with stage("interpolate") as progress:
             for number, columns in enumerate(self.batches):
                 width = (columns.stop - columns.start) * self._per_column
-                smoother = Smoother(self._session, self._lattice, values(columns), width, accuracy, self._slopes)
-                for wave in smoother.at(self._queries.table, wanted):
+                for wave in self._stepper.step(
+                    values(columns), width, self._queries.table, wanted,
+                    at_samples=at_samples(columns) if at_samples else None, magnified=magnified, slopes=self._slopes,
+                ):  # fmt: skip
                     calls = [(whole[rows.stop], whole[rows.stop], columns, state) for rows, state in wave]
                     answer.put(make, calls, slice(None) if whole_rows else columns)
                     progress.advance((number + wave[-1][0].stop / wanted[-1].stop) / len(self.batches))
@@ -126,8 +128,11 @@ def transform(
         answer = interpolation.answer(specs)
         old = {} if earlier is None else {name: session.share(earlier[name].data) for name in specs}
         done = old["isolated"].shape[0] if old else 0
-        make = partial(_modes, fitted.eigenvalues, old, done)
-        interpolation.fill(answer, mode_columns(session), make, 1 / np.abs(fitted.eigenvalues).min(), done)
+        interpolation.fill(
+            answer, before_step(session), partial(_modes, old, done),
+            at_samples=partial(Stored, session.table("eigenvector").array, None),
+            magnified=1 / np.abs(fitted.eigenvalues).min(), first_row=done,
+        )  # fmt: skip
         return answer.finish(fitted.labels("mode"), attributes)
 
 
@@ -147,8 +152,7 @@ def gradient(
         interpolation = Interpolation(session, open_queries(session, points), fitted.n_modes, slopes=True)
         sizes = {"mode": fitted.n_modes, "feature": fitted.features}
         answer = interpolation.answer({"gradient": Spec("gradient of phi", sizes, "1/(units of the feature)")})
-        make = partial(_gradients, fitted.eigenvalues)
-        interpolation.fill(answer, mode_columns(session), make, 1 / fitted.eigenvalues.min())
+        interpolation.fill(answer, before_step(session), _gradients, magnified=1 / fitted.eigenvalues.min())
         return answer.finish(fitted.labels("mode") | fitted.labels("feature"), {})["gradient"]
 
 
@@ -178,8 +182,13 @@ def extend(
 
 
 def open_queries(session: Session, source: Any) -> Queries:
-    if session.fitted.result.attrs["kernel"] == "precomputed":
+    if session.fitted.kernel == "precomputed":
         raise SettingsError("A precomputed kernel says nothing about new points.")
+    if session.fitted.kernel == "variable":
+        raise SettingsError(
+            "The variable-bandwidth kernel does not interpolate: where it is wide, that would divide by nearly "
+            "zero. Fit the new points along with the others, or use the Gaussian or adaptive kernel."
+        )
     points = prepare_like(session.fitted.result, source)
     if not points.count:
         raise InputError("There are no points.")
@@ -192,13 +201,18 @@ def open_queries(session: Session, source: Any) -> Queries:
 def require_gradients(fitted: Fitted) -> None:
     if fitted.gaussian is None:
         raise SettingsError(
-            f"Gradients need the Gaussian kernel. With the {fitted.result.attrs['kernel']} kernel, modes are not "
-            "smooth functions of a point."
+            f"Gradients need the Gaussian kernel. The {fitted.kernel} kernel is not known to be differentiable."
         )
 
 
-def mode_columns(session: Session) -> Callable[[slice], Table]:
-    return partial(Stored, session.table("eigenvector").array, None)
+def before_step(session: Session) -> Callable[[slice], Table]:
+    """Batches of the columns that one step of P turns into the modes."""
+    matrix, vectors = session.fitted.inverse_step, session.table("eigenvector")
+    if "rotation" in session.fitted.result:
+        return lambda columns: Derived(partial(_mixed, session.share(matrix[:, columns])), vectors)
+    return lambda columns: Derived(
+        partial(np.multiply, matrix.diagonal()[columns].copy()), Stored(vectors.array, None, columns)
+    )
 
 
 def value_columns(session: Session, values: Values) -> Callable[[slice], Table]:
@@ -235,8 +249,12 @@ def _piece_fingerprint(table: Table, piece: slice) -> int:
     return scan_rows(points, np.ones(len(points)), piece.start).fingerprint
 
 
-def _modes(eigenvalues: Array, old: dict[str, Stored], done: int, piece: slice, columns: slice, new: Smoothed) -> Rows:
-    vectors, isolated = new.values / eigenvalues[columns], new.isolated
+def _mixed(matrix: Stored, vectors: Array) -> Array:
+    return vectors @ matrix[0 : matrix.shape[0]]
+
+
+def _modes(old: dict[str, Stored], done: int, piece: slice, columns: slice, new: Smoothed) -> Rows:
+    vectors, isolated = new.values, new.isolated
     if piece.start < done:
         kept = slice(piece.start, min(piece.stop, done))
         vectors = np.concatenate([old["eigenvector"][kept][:, columns], vectors])
@@ -244,8 +262,8 @@ def _modes(eigenvalues: Array, old: dict[str, Stored], done: int, piece: slice, 
     return {"eigenvector": vectors, "isolated": isolated}
 
 
-def _gradients(eigenvalues: Array, _piece: slice, columns: slice, smoothed: Smoothed) -> Rows:
-    return {"gradient": smoothed.values[:, :, 1:] / eigenvalues[columns, None]}
+def _gradients(_piece: slice, _columns: slice, smoothed: Smoothed) -> Rows:
+    return {"gradient": smoothed.values[:, :, 1:]}
 
 
 def _extended(name: str, _piece: slice, _columns: slice, smoothed: Smoothed) -> Rows:

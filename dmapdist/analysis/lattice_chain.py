@@ -10,7 +10,7 @@ import numpy as np
 
 from dmapdist.analysis.on_lattice import Covering, OnLattice
 from dmapdist.analysis.spectral import Spectral
-from dmapdist.analysis.tables import Derived, Stored, Table
+from dmapdist.analysis.tables import Derived, Stored, Table, side_by_side
 from dmapdist.arrays import Array
 from dmapdist.kernels.lattice import Field, label_rows
 from dmapdist.operators.absorbing import absorbing_correction
@@ -45,7 +45,7 @@ class LatticeChain:
         return self._at_samples(solved, values, width)
 
     def absorb(self, free: Table, source: Table, gap: float) -> Stored:
-        session, measures = self._session, self._lattice.measure(Derived(_side_by_side, free, source), 2)
+        session, measures = self._session, self._lattice.measure(Derived(side_by_side, free, source), 2)
         limits = session.fitted.tol, gap, session.runner.memory / 5
         return self._at_samples(session.task(_absorb, self._lattice.covering, self._steps, measures, *limits), None, 1)
 
@@ -55,10 +55,6 @@ class LatticeChain:
         shared = target, self._lattice.covering, solved, session.table("points"), values
         session.runner.run(_read_off, [(piece, *shared) for piece in pieces])
         return Stored(target)
-
-
-def _side_by_side(*columns: Array) -> Array:
-    return np.hstack(columns)
 
 
 def _steps(covering: Covering) -> _Steps:

@@ -74,7 +74,7 @@ def inverse_transform(
     """
     fitted = Fitted.of(result, resources)
     frame, array, columns = _coordinates(fitted, coordinates)
-    if fitted.result.attrs["kernel"] == "precomputed":
+    if fitted.kernel == "precomputed":
         raise SettingsError("A fit with a precomputed kernel has no points to map back to.")
     features = unprepared(fitted.recipe, np.zeros((1, fitted.features))).size
     with open_session(fitted, client, resources, output, overwrite) as session:

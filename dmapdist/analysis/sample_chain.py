@@ -1,33 +1,25 @@
 """The chain on the samples themselves, in partitions that stay on the workers."""
 
 import uuid
-from collections.abc import Callable
 from functools import partial
 
 import numpy as np
 
+from dmapdist.analysis.layouts import load_table
 from dmapdist.analysis.session import Session
 from dmapdist.analysis.spectral import Spectral
 from dmapdist.analysis.tables import Stored, Table
 from dmapdist.arrays import Array
 from dmapdist.kernels.gaussian import Gaussian
-from dmapdist.kernels.tiling import TILE, Tiles, gather_groups, wrap
+from dmapdist.kernels.tiling import TILE, Tiles, gather_groups
 from dmapdist.operators.absorbing import absorbing_correction
-from dmapdist.operators.blocks import build_blocks
 from dmapdist.operators.coarse import Groups, make_groups
 from dmapdist.operators.partitioned import Parts
-from dmapdist.operators.reordering import load_rows
-from dmapdist.operators.shuffle import Layout, Mailboxes, fetch_rows, plan_splits, post_rows, sort_samples
+from dmapdist.operators.shuffle import Layout, Mailboxes, fetch_rows, post_rows
 from dmapdist.operators.staging import StagedArray
-from dmapdist.pipeline import costs
 from dmapdist.solvers.graph_modes import SMALL_GAP
 from dmapdist.solvers.linear import solve_absorbing
 from dmapdist.solvers.space import Product
-from dmapdist.storage.points import Points
-
-_SECONDS_PER_SAMPLE = 2e-6
-_BYTES_PER_SAMPLE = 250
-_SPLITTING_SAMPLE = 2**14
 
 
 class SampleChain:
@@ -41,7 +33,9 @@ class SampleChain:
         degree = product(self._mass)
         least = gaussian.floor * sum(space.collect(np.sum, self._mass)) * 10 / session.fitted.tol if gaussian else 0
         self._v = space.map(_reciprocal, degree, self._mass, least)
-        self._root = space.map(_root_of_product, self._mass, degree)
+        slowness = session.slowness and self.load(session.slowness, 1)
+        self._pace = slowness and space.map(np.power, slowness, -0.5)
+        self._root = space.map(_root_of_product, self._mass, space.map(np.multiply, degree, slowness or 1.0))
         self._s = space.map(_root_of_product, self._mass, self._v)
         self._total = sum(space.collect(np.vdot, self._root, self._root))
         self.most_columns = session.spare_values * min(space.count, session.runner.threads) / session.fitted.count
@@ -52,12 +46,12 @@ class SampleChain:
         scales = np.max(space.collect(_largest, given), axis=0).clip(1e-300)
         problem = (
             space,
-            partial(self._step, self._s),
+            self._lazy_step if self._pace else partial(self._step, self._s),
             space.map(np.divide, self._root, np.sqrt(self._total)),
             space.map(_into_symmetric_form, given, self._root, scales),
             4 * self.most_columns / width,
         )
-        if spectral.series is None:
+        if spectral.series is None or self._pace:
             return self._store(space.map(_out_of_symmetric_form, spectral.whole(*problem), self._root, scales), width)
         # A last step of P itself also reaches the samples that have no weight.
         constant, block = spectral.factored(*problem)
@@ -80,6 +74,11 @@ class SampleChain:
 
     def _step(self, s: Parts, block: Parts) -> Parts:
         return self._space.map(np.multiply, self._product(self._space.map(np.multiply, block, s)), s)
+
+    def _lazy_step(self, block: Parts) -> Parts:
+        """With a variable bandwidth, a wide sample moves only once in several steps."""
+        paced = self._space.map(np.multiply, block, self._pace)
+        return self._space.map(_lazy, block, paced, self._step(self._s, paced), self._pace)
 
     def _preconditioner(self, is_free: Parts, gap: float) -> Product | None:
         space, count = self._space, self._session.fitted.count
@@ -105,36 +104,8 @@ class SampleChain:
         return Stored(target)
 
 
-def gaussian_chain(session: Session, kernel: Gaussian) -> SampleChain:
-    layout, spare = sort_result(session), session.runner.memory / 3 - _held_bytes(session)
-    return SampleChain(session, layout, build_blocks(layout.space, layout.tiles, kernel, max(spare, 0)), kernel)
-
-
-def sort_result(session: Session) -> Layout:
-    """The result's samples in compact partitions and tiles."""
-    fitted, runner, points = session.fitted, session.runner, session.table("points")
-    costs.Cost("blocks", 0, _held_bytes(session), 0).require(runner)
-    partitions = costs.count_partitions(runner, fitted.count * _SECONDS_PER_SAMPLE, 8 * fitted.count * fitted.features)
-    every: Callable[[Array], Array] = partial(_every, max(fitted.count // _SPLITTING_SAMPLE, 1))
-    sample = wrap(np.vstack(session.each(every, points)), fitted.period)
-    splits = plan_splits(sample, np.ones(len(sample)), partitions)
-    return sort_samples(
-        runner, session.scratch, Points(points, chunk_rows=session.pieces()[0].stop), fitted.period, splits
-    )
-
-
-def load_table(session: Session, layout: Layout, table: Table, width: int) -> Parts:
-    pieces = session.pieces(width)
-    readers: list[Callable[[], Array]] = [partial(table.__getitem__, piece) for piece in pieces]
-    return load_rows(layout, session.scratch, pieces, readers, np.dtype((np.float64, (width,))))
-
-
-def _held_bytes(session: Session) -> float:
-    return session.fitted.count * (12 * session.fitted.features + _BYTES_PER_SAMPLE) / session.runner.workers
-
-
-def _every(step: int, points: Array) -> Array:
-    return points[::step].copy()
+def _lazy(block: Array, paced: Array, image: Array, pace: Array) -> Array:
+    return block - pace * (paced - image)
 
 
 def _reciprocal(degree: Array, mass: Array, least: float) -> Array:

@@ -64,6 +64,13 @@ class Session:
         """w u, by which P weighs its columns."""
         return Derived(np.multiply, self.table("weight"), self.table("scaling"))
 
+    @property
+    def slowness(self) -> Table | None:
+        """How many times ε each sample's step takes, where the kernel's bandwidth varies."""
+        if self.fitted.kernel != "variable":
+            return None
+        return Derived(partial(_squared_over, self.fitted.epsilon), self.table("width"))
+
     def share(self, array: Any, name: str | None = None) -> Stored:
         """A table that is small to send. What workers cannot read for themselves goes to scratch space."""
         lazy = isinstance(array, dask.array.Array)
@@ -80,6 +87,9 @@ class Session:
             for piece in pieces:
                 staged[piece,] = table[piece]
         return Stored(staged, name)
+
+    def new_scratch(self) -> Scratch:
+        return self.scratch.subfolder(uuid.uuid4().hex[:12])
 
     def new_array(self, count: int, width: int, pieces: list[slice]) -> StagedArray:
         """In scratch space, to be written a piece at a time."""
@@ -132,6 +142,10 @@ def open_session(
         yield Session(
             fitted, runner, stack.enter_context(open_scratch(runner, resources, workspace, size)), destination
         )
+
+
+def _squared_over(divisor: float, values: Array) -> Array:
+    return values**2 / divisor
 
 
 def _add_up(table: Table, pieces: list[slice]) -> Array:

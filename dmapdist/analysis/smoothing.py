@@ -5,7 +5,8 @@ rescaled so that they cannot underflow.
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -17,12 +18,14 @@ from dmapdist.arrays import Array
 from dmapdist.kernels.gaussian import Gaussian, apply_strips, find_strips, merge_scaled_rows, scaled_rows
 from dmapdist.kernels.lattice import Field
 from dmapdist.kernels.tiling import Tiles, compact_order, make_tiles, sort_into_tiles, wrap
+from dmapdist.operators.formula import Formula
 from dmapdist.operators.runner import Handle
 
 # What a lone sample contributes at three kernel widths.
 _FEWEST_NEIGHBOURS = math.exp(-4.5)
 # Sorting the samples costs about as much as this many unsorted queries.
 _FEW_QUERIES = 100
+_LINKED_ROWS = 2048
 # Below this many, the most exact way costs too little to be worth avoiding.
 _MANY_SAMPLES = 50_000
 
@@ -51,22 +54,32 @@ class _Source(NamedTuple):
 def tile_kernel(session: Session, accuracy: float) -> Gaussian:
     """Exact to ``accuracy`` wherever a point has a tenth of a neighbour. Small fits can afford float64."""
     fitted = session.fitted
-    assert fitted.gaussian
     single = fitted.count >= _MANY_SAMPLES and accuracy >= 1e-6
     floor = accuracy / (10 * fitted.count)
-    return fitted.gaussian._replace(floor=floor, precision=accuracy if single else min(accuracy, 1e-10))
+    return Gaussian(fitted.epsilon, fitted.period, floor, accuracy if single else min(accuracy, 1e-10))
 
 
 class Smoother:
-    """P times ``values``, and with ``slopes`` its gradient, to a relative ``accuracy``."""
+    """P times ``values``, and with ``slopes`` its gradient, to a relative ``accuracy``.
+
+    A radial ``formula`` replaces the Gaussian in the tiles. Beyond its cut-off, the Gaussian still extrapolates.
+    """
 
     def __init__(
-        self, session: Session, lattice: OnLattice | None, values: Table, width: int, accuracy: float, slopes: bool
+        self,
+        session: Session,
+        lattice: OnLattice | None,
+        formula: Formula | None,
+        values: Table,
+        width: int,
+        accuracy: float,
+        slopes: bool,
     ) -> None:
         self._session, self._values, self._width, self._slopes = session, values, width, slopes
         self._kernel, self._accuracy = tile_kernel(session, accuracy), accuracy
         self._covering = lattice and lattice.covering
         self._field = lattice and session.task(_make_field, lattice.covering, lattice.measure(values, width), slopes)
+        self._formula = formula
         self._kept: list[Handle] = []
 
     def at(self, queries: Table, pieces: list[slice]) -> Iterator[list[tuple[slice, Handle]]]:
@@ -78,14 +91,16 @@ class Smoother:
             states = runner.map(_start, [(piece, *shared) for piece in wave])
             for exact in (False, True):
                 counts = runner.gather(runner.map(_count_waiting, [(state,) for state in states]))
-                sort = self._session.fitted.count < _MANY_SAMPLES or sum(counts) > _FEW_QUERIES
+                sort = self._session.fitted.count < _MANY_SAMPLES or sum(counts) > _FEW_QUERIES or bool(self._formula)
                 if any(counts) and (exact or (sort and not self._slopes)):
                     states = self._advance(states, np.flatnonzero(counts).tolist(), exact, sort)
             yield list(zip(wave, states, strict=True))
 
     def _advance(self, states: list[Handle], waiting: list[int], exact: bool, sort: bool) -> list[Handle]:
         runner = self._session.runner
-        method = _exact_sums if exact else _tile_sums
+        method: Callable[..., tuple[Array, Array] | None] = _exact_sums if exact else _tile_sums
+        if self._formula and not exact:
+            method = partial(_formula_sums, self._formula)
         queries = runner.map(_waiting_points, [(states[number],) for number in waiting], waiting)
         totals: list[list[Handle]] = [[] for _ in waiting]
         total_mass = 0.0
@@ -186,6 +201,19 @@ def _tile_sums(kernel: Gaussian, queries: Array, source: _Source, _slopes: bool)
     return np.zeros(len(queries)), apply_strips(kernel, tiles, source.tiles.points, strips, None, columns / scales)[
         0
     ] * scales
+
+
+def _formula_sums(
+    formula: Formula, kernel: Gaussian, queries: Array, source: _Source, _slopes: bool
+) -> tuple[Array, Array] | None:
+    if not len(source.mass):
+        return None
+    columns, sums = np.column_stack([source.mass, source.mass[:, None] * source.values]), []
+    widths = np.full((max(len(columns), _LINKED_ROWS), 1), math.sqrt(kernel.epsilon))
+    for start in range(0, len(queries), _LINKED_ROWS):
+        some = queries[start : start + _LINKED_ROWS]
+        sums.append(formula.links(make_tiles(some), widths[: len(some)], source.tiles, widths) @ columns)
+    return np.zeros(len(queries)), np.concatenate(sums)
 
 
 def _exact_sums(kernel: Gaussian, queries: Array, source: _Source, slopes: bool) -> tuple[Array, Array] | None:

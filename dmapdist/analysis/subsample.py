@@ -12,23 +12,20 @@ from dmapdist.kernels.rows import scan_rows
 
 def draw_subsample(session: Session, modes: Table, n_modes: int, size: int, *others: Table) -> list[Array]:
     """The weights, the modes and any other tables at about ``size`` samples. Row order does not affect the choice."""
-    fitted = session.fitted
-    identity = session.table("points" if fitted.features else "eigenvector")
-    draw = partial(_draw, np.inf if fitted.count <= size else size / (n_modes + 1))
-    parts = session.each(draw, identity, session.table("stationary"), modes, *others)
+    draw = partial(_draw, 1e100 if session.fitted.count <= size else size / (n_modes + 1))
+    parts = session.each(draw, session.table("points"), session.table("stationary"), modes, *others)
     hashes, *columns = map(np.concatenate, zip(*parts, strict=True))
     order = np.argsort(hashes, kind="stable")
     return [column[order] for column in columns]
 
 
-def _draw(factor: float, identity: Array, stationary: Array, modes: Array, *others: Array) -> tuple[Array, ...]:
+def _draw(factor: float, points: Array, stationary: Array, modes: Array, *others: Array) -> tuple[Array, ...]:
     weights = stationary[:, 0]
-    hashes = scan_rows(np.require(identity, requirements=["C", "W"]), np.ones(len(weights)), 0).hashes
+    hashes = scan_rows(np.require(points, requirements=["C", "W"]), np.ones(len(weights)), 0).hashes
     # Copies share a hash, so they are numbered to give each its own chance.
     order = np.argsort(hashes)
     copy = np.arange(len(order)) - np.searchsorted(hashes[order], hashes[order])
     hashes[order] += copy.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15)
-    chances = np.minimum(weights * (1 + np.einsum("ij,ij->i", modes, modes)), 1 / factor if factor < np.inf else 1)
-    chances = chances * factor if factor < np.inf else (weights > 0).astype(np.float64)
+    chances = np.minimum(factor * weights * (1 + np.einsum("ij,ij->i", modes, modes)), 1)
     rows = np.flatnonzero(hashes < chances * 2.0**64)
     return hashes[rows], weights[rows] / chances[rows], modes[rows], *(other[rows] for other in others)

@@ -67,6 +67,10 @@ class Derived:
         return self.function(*(table[rows] for table in self.tables))
 
 
+def side_by_side(*columns: Array) -> Array:
+    return np.hstack(columns)
+
+
 def split_rows(count: int, width: int, at_least: int, chunk_rows: int = 1) -> list[slice]:
     """Pieces of a good size for rows this wide. They follow the source's chunks unless those are far too long."""
     shape = np.broadcast_to(0.0, (count, width))

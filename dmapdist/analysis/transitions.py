@@ -38,8 +38,9 @@ def committor(
     fitted = Fitted.of(result, resources)
     masks = {"source": fitted.mask(source, "source"), "sink": fitted.mask(sink, "sink")}
     with open_session(fitted, client, resources, output, overwrite) as session:
+        states, solved = _solve(session, masks, partial(_is, _SINK))
         spec = Spec("chance of reaching the sink before the source", {})
-        return _solve(session, masks, "committor", spec, _SINK, _chances, _committor_rows)
+        return _deliver(session, "committor", spec, Derived(_chances, solved, states), states, np.nan, 0.0)
 
 
 def passage_time(
@@ -59,20 +60,16 @@ def passage_time(
     masks = {"sink": fitted.mask(sink, "sink")}
     with open_session(fitted, client, resources, output, overwrite) as session:
         spec = Spec("mean time to reach the sink, not in physical time", {}, "units of epsilon")
-        times, rows = partial(_times, fitted.epsilon), partial(_passage_rows, fitted.epsilon)
-        return _solve(session, masks, "passage_time", spec, _FREE, times, rows)
+        slowness = [session.slowness] if session.slowness else []
+        states, solved = _solve(session, masks, partial(_is, _FREE), *slowness)
+        times = Derived(partial(_times, fitted.epsilon), solved, states, *slowness)
+        return _deliver(session, "passage_time", spec, times, states, np.inf, fitted.epsilon)
 
 
 def _solve(
-    session: Session,
-    masks: dict[str, Any],
-    name: str,
-    spec: Spec,
-    paying: int,
-    finish: Callable[[Array, Array], Array],
-    make: Callable[[Array, Array, Array], Array],
-) -> xr.DataArray:
-    """Solve z = P(z on the free samples + 1 on the ``paying`` ones). ``finish`` turns z into the answer."""
+    session: Session, masks: dict[str, Any], source: Callable[..., Array], *factors: Table
+) -> tuple[Table, Table]:
+    """Each sample's state, and the z that solves z = P(z on the free samples + source)."""
     fitted, tables = session.fitted, {what: session.share(mask) for what, mask in masks.items()}
     for what, table in tables.items():
         if not session.total(np.vdot, table, session.table("weight")):
@@ -87,10 +84,16 @@ def _solve(
         states = Derived(partial(_cut_off, reached), components, states)
     with stage("solve"):
         gap = max(1 - fitted.eigenvalues[found[1] - 1 if found else 0 :].max(initial=1 - 1e-4), 1e-9)
-        solved = chain.absorb(Derived(partial(_is, _FREE), states), Derived(partial(_is, paying), states), gap)
+        return states, chain.absorb(Derived(partial(_is, _FREE), states), Derived(source, states, *factors), gap)
+
+
+def _deliver(
+    session: Session, name: str, spec: Spec, values: Table, states: Table, unreachable: float, step: float
+) -> xr.DataArray:
+    """``step`` is what one step of the chain adds to the answer."""
     pieces = session.pieces()
-    answer = session.answer(fitted.samples, pieces, {name: spec})
-    deliver(session, answer, pieces, Derived(finish, solved, states), slice(0, 1), partial(_rows, name, make, states))
+    answer = session.answer(session.fitted.samples, pieces, {name: spec})
+    deliver(session, answer, pieces, values, slice(0, 1), partial(_rows, name, states, unreachable, step))
     return answer.finish({}, {})[name]
 
 
@@ -98,8 +101,8 @@ def _states(sink: Array, source: Array | float = 0.0) -> Array:
     return _SINK * sink + _SOURCE * source
 
 
-def _is(state: int, states: Array) -> Array:
-    return (states == state).astype(np.float64)
+def _is(state: int, states: Array, factor: Array | float = 1.0) -> Array:
+    return (states == state) * factor
 
 
 def _absorbing_weight(count: int, components: Array, states: Array, weights: Array) -> Array:
@@ -114,19 +117,11 @@ def _chances(solved: Array, states: Array) -> Array:
     return np.where(states == _FREE, np.clip(solved, 0, 1), states == _SINK)
 
 
-def _times(step: float, solved: Array, states: Array) -> Array:
-    return np.where(states == _FREE, step * (1 + np.maximum(solved, 0)), 0)
-
-
-def _committor_rows(chances: Array, _patched: Array, states: Array) -> Array:
-    return np.where(states == _CUT_OFF, np.nan, chances)
-
-
-def _passage_rows(step: float, times: Array, patched: Array, states: Array) -> Array:
-    return np.where(states == _CUT_OFF, np.inf, times + step * patched[:, None])
+def _times(epsilon: float, solved: Array, states: Array, slowness: Array | float = 1.0) -> Array:
+    return np.where(states == _FREE, epsilon * (slowness + np.maximum(solved, 0)), 0)
 
 
 def _rows(
-    name: str, make: Callable[[Array, Array, Array], Array], states: Table, piece: slice, values: Array, patched: Array
+    name: str, states: Table, unreachable: float, step: float, piece: slice, values: Array, patched: Array
 ) -> Rows:
-    return {name: make(values, patched, states[piece])}
+    return {name: np.where(states[piece] == _CUT_OFF, unreachable, values + step * patched[:, None])}

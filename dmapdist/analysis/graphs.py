@@ -1,0 +1,124 @@
+"""Rebuild a sparse kernel from what its result stores."""
+
+import math
+from functools import partial
+
+import numpy as np
+import scipy.sparse
+from scipy.sparse import csr_array
+
+from dmapdist.analysis.fitted import Fitted
+from dmapdist.analysis.layouts import count_partitions, load_table, sort_result, spread_of
+from dmapdist.analysis.session import Session
+from dmapdist.analysis.tables import Table
+from dmapdist.arrays import Array
+from dmapdist.kernels.graph import compact
+from dmapdist.operators.adaptive import Nodes, arrange_nodes, entries
+from dmapdist.operators.coarse import spans_of
+from dmapdist.operators.formula import Formula, build_formula_graph
+from dmapdist.operators.graph import Graph, build_graph
+from dmapdist.operators.partitioned import Partitioned, Parts
+from dmapdist.operators.shuffle import Layout
+from dmapdist.pipeline.formula_fit import gaussian_cutoff, gaussian_profile
+from dmapdist.pipeline.survey import runs_of
+
+_VALUES_AT_ONCE = 2**20
+
+
+def rebuild_graph(session: Session) -> tuple[Layout, Graph]:
+    fitted = session.fitted
+    if fitted.kernel == "precomputed":
+        return _precomputed(session)
+    if fitted.kernel == "adaptive":
+        return _adaptive(session)
+    layout = sort_result(session)
+    if fitted.kernel == "radial":
+        formula, widths = (
+            radial_formula(fitted),
+            layout.space.map(np.full_like, layout.weights, math.sqrt(fitted.epsilon)),
+        )
+    else:
+        formula = Formula(gaussian_profile, gaussian_cutoff(fitted.tol), fitted.period)
+        widths = load_table(session, layout, session.table("width"), 1)
+    return layout, build_formula_graph(layout.space, layout.tiles, widths, formula)
+
+
+def radial_formula(fitted: Fitted) -> Formula:
+    """From the stored table of the profile, scaled to 1 at distance 0."""
+    table, cutoff = fitted.result["profile"].values, fitted.result.attrs["cutoff"]
+    distances, table = np.linspace(0, cutoff, len(table)), table / table[0]
+    return Formula(lambda distance: np.interp(distance, distances, table), cutoff, fitted.period)
+
+
+def sort_nodes(session: Session) -> Layout:
+    """For the adaptive kernel. Each partition is arranged in ``Nodes``."""
+    scale = 1 / float(np.median(spread_of(session, "radius")))
+    return sort_result(session, partial(arrange_nodes, session.fitted.period, scale))
+
+
+def node_of_each_row(nodes: Nodes) -> Array:
+    return np.append(np.arange(_count_nodes(nodes)), nodes.copies)
+
+
+def _adaptive(session: Session) -> tuple[Layout, Graph]:
+    layout, stored = sort_nodes(session), session.table("neighbor")
+    space, nodes = layout.space, layout.tiles
+    widths, neighbours = (
+        load_table(session, layout, session.table("width"), 1),
+        load_table(session, layout, stored, stored.shape[1]),
+    )
+    sides = list(zip(nodes.handles, widths.handles, layout.rows.handles, strict=True))
+    blocks = [
+        space.runner.map(
+            _links, [(wanted, *own[:2], *other, p == q) for q, other in enumerate(sides)], [p] * space.count
+        )
+        for p, (own, wanted) in enumerate(zip(sides, neighbours.handles, strict=True))
+    ]
+    spans = spans_of(space.collect(_count_nodes, nodes))
+    graph = build_graph(space, space.map(_joined, Parts(blocks)), spans, space.map(getattr, nodes, "copies"))
+    return Layout(space, Parts([]), layout.rows, layout.weights), graph
+
+
+def _count_nodes(nodes: Nodes) -> int:
+    return len(nodes.weightless) + (len(nodes.cells.points) if nodes.cells else 0)
+
+
+def _links(
+    neighbours: Array, nodes: Nodes, widths: Array, others: Nodes, other_widths: Array, other_rows: Array, own: bool
+) -> csr_array:
+    """From one partition's nodes to those of their stored neighbours that lie in another."""
+    points, other_points = nodes.points, others.points
+    order, wanted = np.argsort(other_rows), neighbours[: len(points)].astype(np.int64)
+    places = order[np.minimum(np.searchsorted(other_rows[order], wanted), len(order) - 1)]
+    row, rank = np.nonzero(other_rows[places] == wanted)
+    column, squared = node_of_each_row(others)[places[row, rank]], np.empty(len(row))
+    step = max(_VALUES_AT_ONCE // points.shape[1], 1)
+    for start in range(0, len(row), step):
+        apart = points[row[start : start + step]] - other_points[column[start : start + step]]
+        squared[start : start + step] = np.einsum("ij,ij->i", apart, apart)
+    shape = len(points), len(other_points)
+    links = csr_array((entries(squared, widths[row, 0], other_widths[column, 0]), (row, column)), shape=shape)
+    return compact(links + scipy.sparse.eye_array(len(points), format="csr") if own else links)
+
+
+def _joined(blocks: list[csr_array]) -> csr_array:
+    return compact(scipy.sparse.hstack(blocks, format="csr"))
+
+
+def _precomputed(session: Session) -> tuple[Layout, Graph]:
+    runs = runs_of(session.pieces(), count_partitions(session))
+    space, spans = Partitioned(session.runner, len(runs)), Parts([slice(run[0].start, run[-1].stop) for run in runs])
+    stored = [session.table(f"affinity_{name}") for name in ("data", "indices", "indptr")]
+    graph = build_graph(space, space.map(_stored_rows, spans, *stored, session.fitted.count), spans)
+    return Layout(space, Parts([]), space.map(_row_numbers, spans), Parts([])), graph
+
+
+def _stored_rows(span: slice, data: Table, indices: Table, indptr: Table, count: int) -> csr_array:
+    pointers = indptr[span.start : span.stop + 1][:, 0].astype(np.int64)
+    held = slice(int(pointers[0]), int(pointers[-1]))
+    parts = data[held][:, 0], indices[held][:, 0].astype(np.int64), pointers - pointers[0]
+    return compact(csr_array(parts, shape=(len(pointers) - 1, count), copy=True))
+
+
+def _row_numbers(span: slice) -> Array:
+    return np.arange(span.start, span.stop)
