@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from reference import assert_matches_dense, box, circle, dense_solve
 
-from dmapdist import InputError, SettingsError, diffusion_map
+from dmapdist import InputError, SettingsError, diffusion_map, open_points
 
 
 def correlations(new, old):
@@ -50,8 +50,27 @@ def test_warm_start_saves_products():
     assert products[0] < products[1]
 
 
+def test_preparation_is_repeated_and_not_learnt_again():
+    points, settings = box(900, sides=(300, 2, 0.1)), {"n_modes": 2, "epsilon": 0.3}
+    old = diffusion_map(open_points(points[:600], standardize=True, pca=2), **settings)
+    for source in (points, open_points(points, standardize=True, pca=2)):
+        new = diffusion_map(source, n_modes=2, like=old)
+        np.testing.assert_array_equal(new.points[:600], old.points)
+        np.testing.assert_array_equal(new.pca_components, old.pca_components)
+    with pytest.raises(SettingsError, match="another pca"):
+        diffusion_map(open_points(points, pca=3), like=old)
+
+
+def test_adaptive_kernel_is_kept():
+    old = diffusion_map(box(1000)[:900], n_modes=2, kernel="adaptive")
+    new, plain = (diffusion_map(box(1000), n_modes=2, **choice) for choice in ({"like": old}, {"kernel": "adaptive"}))
+    assert new.attrs["kernel"] == "adaptive"
+    np.testing.assert_allclose(new.rate, plain.rate, atol=1e-4 * float(plain.rate.max()))
+    assert correlations(new, old).min() > 0.9
+
+
 def test_unsuitable_references():
-    with pytest.raises(InputError, match="3 features"):
+    with pytest.raises(InputError, match="features"):
         diffusion_map(box(300, sides=(1, 2, 3)), like=diffusion_map(box(300), n_modes=2))
     with pytest.raises(SettingsError, match="earlier result"):
         diffusion_map(box(300), like=box(300))

@@ -37,12 +37,12 @@ def names(folder):
     return sorted(path.name for path in folder.iterdir())
 
 
-def interrupt(source, output, **settings):
+def interrupt(source, output, settings=SETTINGS):
     def press_ctrl_c():
         raise KeyboardInterrupt
 
     with at_step("lanczos: product 3", press_ctrl_c), pytest.raises(KeyboardInterrupt):
-        diffusion_map(source, **SETTINGS, output=output, **settings)
+        diffusion_map(source, **settings, output=output)
 
 
 @pytest.mark.parametrize("stage", ["sinkhorn", "lanczos"])
@@ -89,6 +89,14 @@ def test_resumes_with_other_partitions_and_chunks(source, tmp_path, expected, pa
     assert result.attrs["resumed_from"] == "lanczos"
     assert result.attrs["sinkhorn_products"] <= 2
     assert_same_answer(result, expected)
+
+
+def test_adaptive_kernel_resumes(tmp_path):
+    settings = {"n_modes": 3, "kernel": "adaptive"}
+    interrupt(POINTS, tmp_path / "out.zarr", settings)
+    result = diffusion_map(POINTS, **settings, output=tmp_path / "out.zarr")
+    assert result.attrs["resumed_from"] == "lanczos"
+    assert_same_answer(result, diffusion_map(POINTS, **settings))
 
 
 @pytest.mark.parametrize("change", ["value", "setting", "checkpoint"])

@@ -5,6 +5,7 @@ import signal
 import time
 
 import pytest
+import xarray as xr
 import zarr
 from distributed import Client
 from faults import assert_same_answer, at_step, wait_until
@@ -17,6 +18,7 @@ from dmapdist.pipeline import checkpoints
 
 POINTS = box(2000)
 SETTINGS = {"n_modes": 3, "epsilon": 0.01, "method": "blocks"}
+needs_proc = pytest.mark.skipif(not os.path.exists("/proc/self/cwd"), reason="needs a path that differs between processes")
 
 
 @pytest.fixture(scope="module")
@@ -107,7 +109,7 @@ def test_other_version_is_reported_at_the_start(victims):
         victims.run(set_version, cluster_module.__version__, workers=odd)
 
 
-@pytest.mark.skipif(not os.path.exists("/proc/self/cwd"), reason="needs a path that differs between processes")
+@needs_proc
 @pytest.mark.parametrize("role", ["input", "scratch", "output"])
 def test_unshared_path_is_reported_at_the_start(victims, tmp_path, monkeypatch, role):
     zarr.create_array(tmp_path / "in.zarr", data=POINTS)
@@ -118,6 +120,14 @@ def test_unshared_path_is_reported_at_the_start(victims, tmp_path, monkeypatch, 
     with pytest.raises(SettingsError, match=f"2 of 2 worker.* cannot see the {role}"):
         diffusion_map(points, client=victims, output=f"{folders['output']}/out.zarr", resources=resources)
     assert os.listdir(tmp_path) == ["in.zarr"]
+
+
+@needs_proc
+def test_unshared_netcdf_file_is_reported_at_the_start(victims, tmp_path, monkeypatch):
+    xr.Dataset({"points": (("sample", "feature"), POINTS)}).to_netcdf(tmp_path / "in.nc")
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(SettingsError, match="cannot see the input"):
+        diffusion_map("/proc/self/cwd/in.nc", client=victims)
 
 
 def test_no_workers_is_a_clear_error_that_keeps_the_checkpoint(victims, tmp_path, expected):

@@ -54,6 +54,8 @@ class Checkpoints:
         self.seconds = 0.0
         """Spent on saving."""
         self._started = self._attempt_started = time.monotonic()
+        self._inherited = False
+        """What is stored comes from an earlier attempt. Using one's own would make the bits depend on timing."""
         self._first_step: float | None = None
         self._last_seconds: float | None = None
         self._starts: dict[str, Parts] = {}
@@ -61,21 +63,20 @@ class Checkpoints:
         self._saved: dict[str, Any] = {}
 
     def begin_attempt(self) -> None:
-        self._attempt_started = time.monotonic()
+        self._attempt_started, self._inherited = time.monotonic(), True
 
     def release(self) -> None:
         """The solves are over, for good or ill. Let go of the workers' memory."""
         self.layout, self._starts, self._unsaved = None, {}, {}
 
     def begin_round(self, job: "Job", layout: Layout, strays: "Strays") -> None:
-        """Follow the solves on this layout. An attempt's first round gets the saved strays and iterates."""
+        """Follow the solves on this layout. The first round at the saved ε gets the saved strays and iterates."""
         job.runner.begin_iterating()
-        is_first = self.layout is None
         self._scratch, self._pieces, self._strays = job.scratch, job.pieces, strays
         if layout is not self.layout:
             self.layout, self._starts, self._unsaved, self._saved, self._first_step = layout, {}, {}, {}, None
-        if is_first:
-            self._restore()
+            if self._inherited:
+                self._restore()
 
     def take_start(self, stage: str) -> Parts | None:
         return self._starts.pop(stage, None)
@@ -117,12 +118,13 @@ class Checkpoints:
         stage = "lanczos" if "lanczos" in self._unsaved else "sinkhorn"
         manifest = {
             "key": self.key,
+            "epsilon": strays.epsilon,
             "stage": stage,
             "iterates": saved,
             "strays": {"rows": strays.rows.tolist(), "weight": strays.weight, "size": strays.size},
         }
         (self.location / _MANIFEST).write(json.dumps(manifest).encode())
-        self._saved, self._unsaved = saved, {}
+        self._saved, self._unsaved, self._inherited = saved, {}, False
         current = (_MANIFEST, *(entry["name"] for entry in saved.values()))
         if stale := [(self.location / name).path for name in self.location.children() if not name.startswith(current)]:
             self.location.filesystem.rm(stale)
@@ -149,6 +151,8 @@ class Checkpoints:
             if manifest["key"] != self.key:
                 log.info("checkpoint: not used, because the input or the settings have changed")
                 return
+            if manifest["epsilon"] != self._strays.epsilon:  # an automatic ε may be tried, and then replaced
+                return
             self._starts = {stage: self._load_iterate(entry) for stage, entry in manifest["iterates"].items()}
         except (_Damaged, FileNotFoundError, ValueError, IndexError):
             log.warning("checkpoint: not used, because it is damaged")
@@ -156,6 +160,7 @@ class Checkpoints:
         strays, found = self._strays, manifest["strays"]
         strays.rows, strays.weight, strays.size = np.array(found["rows"], np.int64), found["weight"], found["size"]
         self._saved, self.resumed_from = manifest["iterates"], manifest["stage"]
+        self._inherited = False
         log.info("checkpoint: resuming in %s", self.resumed_from)
 
     def _load_iterate(self, entry: dict[str, Any]) -> Parts:

@@ -83,8 +83,8 @@ def diffusion_map(
     min_cluster_size
         Samples are set aside when fewer than this many hold half of a mode. 1 keeps them all.
     like
-        An earlier result, or its path. The fit takes its ε, kernel and period where those are left at their
-        defaults, starts from it, and turns the new modes to match it.
+        An earlier result, or its path. The fit repeats its preparation, takes its ε, kernel and period where
+        those are left at their defaults, starts from it, and turns the new modes to match it.
     seed
         For the solvers' random starts.
     max_products
@@ -118,9 +118,12 @@ def diffusion_map(
     resources = resources or Resources()
     affinities = as_affinities(points) if given.kernel_object.name == "precomputed" else None
     points = points if affinities is None else row_numbers(affinities)
-    labelled = with_weights(points, weights) if isinstance(points, Points) else open_points(points, weights=weights)
     reference = None if like is None else open_reference(like, resources)
-    settings, labelled = reference.pass_on(given, labelled) if reference else (given, labelled)
+    settings = reference.pass_on(given) if reference else given
+    if reference and affinities is None:
+        labelled = reference.prepare(points, weights)
+    else:
+        labelled = with_weights(points, weights) if isinstance(points, Points) else open_points(points, weights=weights)
     if output is None:
         with open_job(labelled, settings, client, resources, None, affinities, target) as job:
             # Without an output, checkpoints are good only against the loss of a worker.

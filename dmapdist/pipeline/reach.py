@@ -6,9 +6,9 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import cloudpickle
-import dask.array
 import fsspec
 import numpy as np
+from xarray.backends import CachingFileManager
 from zarr.storage import FsspecStore, LocalStore
 
 from dmapdist.operators.runner import Runner
@@ -54,12 +54,14 @@ class _PlaceFinder(cloudpickle.Pickler):
         """Anything but None ends the search below an item."""
         if isinstance(item, LocalStore):
             item = Location(str(item.root))
+        elif isinstance(item, CachingFileManager) and isinstance(path := item._args[0], str):
+            item = Location.of(path)
         if isinstance(item, Location):
             self.places[item.path] = _Place(item.filesystem, item.path, str(item))
         elif isinstance(item, FsspecStore):
             url = item.fs.unstrip_protocol(item.path)
             self.places[item.path] = _Place(_blocking(item.fs), item.path, str(Location(url)))
-        elif not isinstance(item, np.ndarray | dask.array.Array):
+        elif not isinstance(item, np.ndarray):
             return None
         return 0
 

@@ -8,12 +8,15 @@ import numpy as np
 import xarray as xr
 
 from dmapdist.arrays import Array
-from dmapdist.errors import InputError, SettingsError
+from dmapdist.errors import SettingsError
 from dmapdist.kernel_types import WITHOUT_EPSILON, stored_kernel
 from dmapdist.pipeline.settings import Settings
 from dmapdist.resources import Resources
 from dmapdist.storage.points import Points
+from dmapdist.storage.preparation import prepare_like
+from dmapdist.storage.recipe import Recipe
 from dmapdist.storage.result import open_result
+from dmapdist.storage.sources import open_points, with_weights
 
 _NEEDED = ("points", "eigenvector", "scaling", "stationary", "rate")
 
@@ -32,18 +35,24 @@ class Reference:
         """Read by the client itself: the workers need not reach the earlier result."""
         return self.result[name].variable[rows].compute(scheduler="synchronous").values
 
-    def pass_on(self, settings: Settings, points: Points) -> tuple[Settings, Points]:
-        """The settings with this result's kernel in place of their defaults, and the points to go with them."""
-        attributes, features = self.result.attrs, self.result["points"].shape[1]
-        if points.features != features:
-            raise InputError(f"The points have {points.features} features, and the result in like= has {features}.")
+    def prepare(self, source: Any, weights: Any) -> Points:
+        """Points scaled, projected and delayed as this result's were, and not by their own statistics."""
+        if isinstance(weights, str) and not isinstance(source, Points):
+            source, weights = open_points(source, weights=weights), None
+        if isinstance(source, Points):
+            _check_same_preparation(source.recipe, Recipe.of(self.result))
+        return with_weights(prepare_like(self.result, source), weights)
+
+    def pass_on(self, settings: Settings) -> Settings:
+        """The settings with this result's kernel in place of their defaults."""
+        attributes = self.result.attrs
         if settings.period is None and np.any(attributes["period"]):
             settings = replace(settings, period=[period or None for period in attributes["period"]])
         if settings.kernel == "auto":
             settings = replace(settings, kernel=stored_kernel(attributes))
         if settings.epsilon == "auto" and settings.kernel_object.name == attributes["kernel"] not in WITHOUT_EPSILON:
             settings = replace(settings, epsilon=attributes["epsilon"])
-        return settings, points
+        return settings
 
 
 def open_reference(like: Any, resources: Resources) -> Reference:
@@ -56,3 +65,19 @@ def open_reference(like: Any, resources: Resources) -> Reference:
     if missing := [name for name in _NEEDED if name not in like]:
         raise SettingsError(f"The result in like= lacks the variable {missing[0]!r}.")
     return Reference(like)
+
+
+def _check_same_preparation(asked: Recipe, earlier: Recipe) -> None:
+    changed = [
+        name
+        for name in ("standardize", "pca", "delays", "lag")
+        if getattr(asked, name) not in (getattr(Recipe(), name), getattr(earlier, name))
+    ]
+    # Standardising mixes the data's spread into the scale, after which the weights alone cannot be compared.
+    if asked.scale is not None and not earlier.standardize and not np.array_equal(asked.scale, earlier.scale):  # type: ignore[arg-type]
+        changed.append("feature_weights")
+    if changed:
+        raise SettingsError(
+            f"like= repeats the earlier result's preparation, which had another {changed[0]}. "
+            "Leave like= out or, for a refresh, start a new output folder."
+        )

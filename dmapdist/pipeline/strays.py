@@ -68,7 +68,7 @@ class Strays:
     """The samples set aside so far, and the rules for adding to them."""
 
     def __init__(self, job: Job, epsilon: float | None) -> None:
-        self._job, self._epsilon = job, epsilon
+        self._job, self.epsilon = job, epsilon
         settings, count = job.settings, job.survey.weighted_count
         # With few samples per mode, honest modes are narrow too.
         automatic = (
@@ -136,9 +136,9 @@ class Strays:
                     f"stray samples would take the leading modes, and they hold over {self._most_weight:.0%} of "
                     "the weight (min_cluster_size=1 keeps them)"
                 )
-                if self._epsilon is None:
+                if self.epsilon is None:
                     raise InputError(f"The graph falls apart: {evidence}.")
-                raise self._job.too_narrow(self._epsilon, evidence)
+                raise self._job.too_narrow(self.epsilon, evidence)
             # Groups this common are the data's structure.
             self.size = max(self.size // 2, 2)
 
