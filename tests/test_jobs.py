@@ -46,6 +46,11 @@ def test_run_from_a_file_with_overrides(command, tmp_path):
     assert (summary["status"], summary["samples"], len(summary["rate"])) == ("done", 800, 2)
 
 
+def test_kernel_settings_in_a_file(command, tmp_path):
+    assert command("run", kernel={"name": "adaptive", "neighbors": 24})["kernel"] == "adaptive"
+    assert open_result(tmp_path / "out").attrs["neighbors"] == 24
+
+
 def test_failures_have_a_summary_too(command):
     assert command("run", max_products=1)["exit_code"] == 3
     assert command("run", "--no-such-option")["exit_code"] == 2
@@ -65,6 +70,7 @@ def test_failures_have_a_summary_too(command):
         (HEAD + '[resources]\nmax_workers = "2"', "max_workers must be"),
         (HEAD + '[cluster]\nworkers = 2\nscheduler = "tcp://127.0.0.1:1"', "cannot go with"),
         (HEAD + '[cluster]\ntls_cert = "absent.pem"', "no file"),
+        (HEAD + '[settings.kernel]\nname = "adaptive"\nneighbours = 30', "Did you mean 'neighbors'"),
         (HEAD + "keep = 0", "keep must be"),
         (HEAD + "keep = = 1", "line 3"),
         ('input = "in.zarr"', "output is missing"),

@@ -18,7 +18,9 @@ from dmapdist.pipeline import checkpoints
 
 POINTS = box(2000)
 SETTINGS = {"n_modes": 3, "epsilon": 0.01, "method": "blocks"}
-needs_proc = pytest.mark.skipif(not os.path.exists("/proc/self/cwd"), reason="needs a path that differs between processes")
+needs_proc = pytest.mark.skipif(
+    not os.path.exists("/proc/self/cwd"), reason="needs a path that differs between processes"
+)
 
 
 @pytest.fixture(scope="module")

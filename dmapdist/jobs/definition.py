@@ -12,6 +12,7 @@ from typing import Any
 from dmapdist.cli.cluster import TLS_FILES, ClusterOptions
 from dmapdist.cli.options import period
 from dmapdist.errors import SettingsError
+from dmapdist.kernel_types import Kernel, as_kernel
 from dmapdist.pipeline.fit import diffusion_map
 from dmapdist.pipeline.settings import Settings
 from dmapdist.resources import Resources
@@ -81,6 +82,8 @@ def read_job(path: str | os.PathLike[str]) -> Job:
             table.update({name: _from_folder(table[name], Path(path).parent) for name in names if name in table})
         if "period" in (settings := tables.get("settings", {})):
             settings["period"] = _periods(settings["period"])
+        if isinstance(settings.get("kernel"), dict):
+            settings["kernel"] = _kernel(**settings["kernel"])
         return Job(**content)
     except UnicodeDecodeError as error:
         raise SettingsError(f"{path} is not UTF-8 text, as TOML must be. Save it as UTF-8.") from error
@@ -107,6 +110,16 @@ def _from_folder(address: Any, folder: Path) -> Any:
     if not isinstance(address, str) or not address or "://" in address:
         return address
     return os.path.abspath(folder / os.path.expanduser(address))
+
+
+def _kernel(name: str = "auto", **settings: Any) -> Kernel:
+    """``[settings.kernel]`` has a kernel's name and the arguments of its class."""
+    kind = type(as_kernel(name))
+    _check_keys(settings, ["name", *_arguments(kind)], "in [settings.kernel]")
+    try:
+        return kind(**settings)
+    except TypeError as error:
+        raise SettingsError(f"[settings.kernel] has text where a number belongs: {settings}.") from error
 
 
 def _periods(value: Any) -> Any:
