@@ -61,6 +61,8 @@ def test_retries_resume_and_bad_input_is_not_retried(api, job, tmp_path, monkeyp
     with at_step("lanczos: product 2", fail):
         assert flow(job, retry_seconds=0)["resumed_from"] == "lanczos"
     check_against_dense(open_result(tmp_path / "out"), box(500))
+    assert "<img" in (tmp_path / "out.html").read_text(encoding="utf-8")
+    assert any(f"{tmp_path}/out.html" in artifact["data"] for artifact in api("artifacts"))
     wait_until(lambda: any("resuming in lanczos" in line["message"] for line in api("logs")))
 
     source = zarr.open_array(tmp_path / "in.zarr")

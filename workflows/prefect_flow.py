@@ -13,17 +13,20 @@ import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
+import fsspec
 from prefect import flow, get_run_logger, task
-from prefect.artifacts import create_markdown_artifact
+from prefect.artifacts import create_link_artifact, create_markdown_artifact
 from prefect.cache_policies import NO_CACHE
 from prefect.client.schemas.objects import ConcurrencyLimitConfig, ConcurrencyLimitStrategy, State
 from prefect.schedules import Cron
 from prefect.settings import get_current_settings
 
-from dmapdist import DmapError, jobs
+from dmapdist import DmapError, jobs, open_result
 
 
 def is_worth_retrying(_task: Any, _run: Any, state: State) -> bool:
@@ -38,6 +41,20 @@ def fit(config: str, refresh: bool) -> dict[str, Any]:
         return (jobs.refresh_job if refresh else jobs.run_job)(jobs.read_job(config))
 
 
+@task(cache_policy=NO_CACHE)
+def save_report(config: str, name: str) -> None:
+    """Write the latest result's HTML report beside the output, and link to it."""
+    from dmapdist.interfaces.report import render_report
+
+    job = jobs.read_job(config)
+    options = job.resources.get("storage_options") or {}
+    page = render_report(open_result(job.output, storage_options=options), title=name)
+    filesystem, path = fsspec.url_to_fs(job.output, **options)
+    path = path.rstrip("/") + ".html"
+    filesystem.pipe_file(path, page.encode())
+    create_link_artifact(quote(filesystem.unstrip_protocol(path), safe=":/"), "Report", key="dmapdist-report")
+
+
 @flow(name="dmapdist")
 def diffusion_map_flow(
     config: str, refresh: bool = False, retries: int = 3, retry_seconds: float = 90
@@ -49,6 +66,9 @@ def diffusion_map_flow(
         create_markdown_artifact(as_markdown(jobs.describe(error)), key="dmapdist-summary")
         raise
     create_markdown_artifact(as_markdown(summary), key="dmapdist-summary")
+    if summary["status"] == "done" and find_spec("matplotlib"):
+        # The result is published by now, and a picture that fails to save does not undo that.
+        save_report(config, summary["output"], return_state=True)
     return summary
 
 
