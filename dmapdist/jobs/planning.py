@@ -22,9 +22,12 @@ def plan_job(job: Job) -> dict[str, Any]:
     settings = Settings(
         **{entry.name: job.settings[entry.name] for entry in fields(Settings) if entry.name in job.settings}
     )
-    points = with_weights(open_points(job.input, **job.points), job.settings.get("weights"))
+    points, weights = open_points(job.input, **job.points), job.settings.get("weights")
     if "like" in job.settings:
-        settings, points = open_reference(job.settings["like"], resources).pass_on(settings, points)
+        reference = open_reference(job.settings["like"], resources)
+        settings, points = reference.pass_on(settings), reference.prepare(points, weights)
+    else:
+        points = with_weights(points, weights)
     with open_client(resources, **job.cluster) as client, open_job(points, settings, client, resources) as surveyed:
         plan = make_plan(surveyed, choose_operator(surveyed), settings.tol)
         return {
