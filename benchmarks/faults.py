@@ -90,10 +90,10 @@ def _rehearse(points: np.ndarray, settings: dict, output: Path) -> tuple:
 
 def _set_up() -> None:
     """A small job is made to behave as a large one."""
-    from dmapdist.pipeline import plan
+    from dmapdist.pipeline import costs
 
     faults.checkpoint_every_step()
-    plan.count_partitions = lambda *_: 2
+    costs.count_partitions = lambda *_: 2
 
 
 def bench_checkpoints() -> None:

@@ -135,7 +135,9 @@ class Cluster:
         if self.client.status != "running":
             return
         with suppress(OSError, ClosedClientError):
-            self.client.cancel(list(self._futures))
+            # Not client.cancel, which breaks the client's connection when it meets a task that has no future.
+            for future in list(self._futures):
+                future.release()
             while True in self._ask_workers(busy, self._present).values() and time.monotonic() < deadline:
                 time.sleep(0.05)
 
@@ -183,8 +185,6 @@ class Cluster:
             raise WorkersChanged("Several workers died while they had the same task.") from error
         except concurrent.futures.CancelledError as error:
             raise TransientError("The job's tasks were cancelled: the scheduler stopped or was restarted.") from error
-        finally:
-            results.cancel()
 
     def _watch_workers(self, stop_on_loss: bool) -> None:
         lost = set(self.addresses) - set(self._look())

@@ -126,7 +126,12 @@ def open_runner(client: distributed.Client | None, resources: Resources) -> Iter
     with suppress(ValueError):  # there is no current client
         client = client or distributed.Client.current()
     if client is not None:
-        yield Cluster(client, resources)
+        cluster = Cluster(client, resources)
+        try:
+            yield cluster
+        except BaseException:
+            cluster.settle()
+            raise
         return
     # Dask supplies the threads; BLAS adding its own would oversubscribe the cores.
     with ThreadpoolController().limit(limits=1, user_api="blas"):
