@@ -71,6 +71,7 @@ def _data(result: xr.Dataset) -> list[tuple[str, ...]]:
         "features weighted": not recipe.standardize and recipe.scale is not None and (recipe.scale != 1).any(),
         f"{recipe.pca} principal components": recipe.pca,
         f"{recipe.delays} delays at lag {recipe.lag}": recipe.delays,
+        "scaled to unit length": recipe.unit_length,
     }
     rows["preparation"] = ", ".join(step for step, used in preparation.items() if used)
     return [(name, value) for name, value in rows.items() if value]

@@ -139,8 +139,10 @@ def _find_header(
         names = _as_header(cells, first)
         if names and all(names[column] for column in numeric if column or len(first) == 1):
             headers[line] = names
-    flawed = [line for line, cells in above.items() if _resembles(cells, first, numeric)]
+    unitless = [line for line, cells in above.items() if set(cells) <= {"", "-"}]
+    flawed = [line for line, cells in above.items() if _resembles(cells, first, numeric) and line not in unitless]
     units = [line for line, names in headers.items() if _holds_units([names[column] for column in numeric])]
+    units += unitless
     named = [line for line in headers if line not in flawed and (line not in units or line == min(headers))]
     full = [line for line in named if not re.match(COMMENT, above[line][0]) and len(above[line]) >= len(first)]
     header = max(full or named, default=None)
