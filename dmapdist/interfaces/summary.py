@@ -28,7 +28,7 @@ def summarise(result: xr.Dataset) -> list[Table]:
 
     reasons = take(name for name in left if name.endswith("_reason"))
     tables = [
-        Table("Data", _data(result)),
+        Table("Data", _data(result) + take(("effective_sample_size", "isolated_count"))),
         Table("Settings", take(_SETTINGS)),
         Table("Choices made, and why", [(name.removesuffix("_reason"), reason) for name, reason in reasons]),
         Table("Audit", _evidence(result) + take(n for n in left if n.startswith("audit") or n.endswith("_recall"))),
@@ -57,8 +57,6 @@ def _data(result: xr.Dataset) -> list[tuple[str, ...]]:
         "samples": f"{result.sizes[dim]:,}",
         "features": f"{result.sizes['feature']:,}{names}" if "feature" in result.sizes else "",
         "labels": listed(labels) if labels else "",
-        "isolated samples": f"{int(result['isolated'].sum()):,}",
-        "effective samples": f"{1 / float((result['weight'] ** 2).sum()):,.0f}",
     }
     if "segment" in result.coords:
         rows["segments"] = f"{int(result['segment'][-1]) + 1:,}"

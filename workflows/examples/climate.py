@@ -27,8 +27,9 @@ def main() -> None:
     result = dmapdist.diffusion_map(points, n_modes=4)
     print("rates:", *(f"{rate:.4g}" for rate in result.rate.values))
 
-    # The patterns are of the field itself: not weighted, projected or delayed.
-    patterns = dmapdist.patterns(result, dmapdist.open_points(options.file, variable=options.variable))
+    patterns = dmapdist.patterns(result)
+    if options.delays:
+        patterns = patterns.sel(delay=0)
     figure, axes = plt.subplots(2, 2, figsize=(11, 7), layout="constrained")
     for mode, (left, right) in enumerate(axes, 1):
         plots.mode(result, mode, over="time", ax=left)
