@@ -44,8 +44,9 @@ def mode(result: xr.Dataset, number: int = 1, over: Sequence[str | int] | str | 
     """
     if over is None:
         features = result.sizes["feature"]
-        series = features > 3 and "time" in result.coords and "segment" in result.coords
-        over = ["time"] if series and int(result["segment"][-1]) == 0 else list(range(min(features, 2)))
+        times = [str(name) for name, label in result.coords.items() if name == "time" or label.dtype.kind == "M"]
+        series = features > 3 and times and "segment" in result.coords and int(result["segment"][-1]) == 0
+        over = times[:1] if series else list(range(min(features, 2)))
     axes = [_along_samples(result, name) for name in ([over] if isinstance(over, str | int) else over)]
     if len(axes) == 1:
         return _draw(_axes(ax), axes[0], _mode(result, number), None, "viridis")

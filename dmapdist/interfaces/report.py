@@ -26,7 +26,7 @@ section { overflow-x: auto }
 figure { margin: 0 } img { width: 100% } figcaption { color: #57606a; font-size: .9em }
 table { border-collapse: collapse; font-variant-numeric: tabular-nums }
 th, td { text-align: left; vertical-align: top; padding: .15em 1.2em .15em 0 }
-th { font-weight: 600; white-space: nowrap }
+td { overflow-wrap: anywhere } th { font-weight: 600; white-space: nowrap }
 </style>
 """
 
