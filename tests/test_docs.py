@@ -27,7 +27,9 @@ def empty_folder(tmp_path, monkeypatch):
     plt.close("all")
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if BLOCK.search(page.read_text("utf-8"))], ids=lambda p: p.name)
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if BLOCK.search(page.read_text("utf-8"))], ids=lambda p: p.name
+)
 def test_page_runs(page):
     text, namespace = page.read_text("utf-8"), {"__name__": "__main__"}
     for name, write in WRITERS.items():

@@ -37,7 +37,9 @@ def write_ocean(path):
 
 def write_table(path):
     x, y, z, mass = np.random.default_rng(0).random((4, 300))
-    pd.DataFrame({"name": [f"s{i}" for i in range(300)], "x": 3 * x, "y": y, "z": z, "mass": mass}).to_csv(path, index=False)
+    pd.DataFrame({"name": [f"s{i}" for i in range(300)], "x": 3 * x, "y": y, "z": z, "mass": mass}).to_csv(
+        path, index=False
+    )
 
 
 WRITERS = {"COLVAR": write_colvar, "cells.h5ad": write_cells, "sst.nc": write_ocean, "table.csv": write_table}

@@ -61,21 +61,20 @@ class DiffusionMap(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstima
         self.random_state = random_state
         self.resources = resources
 
-    def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> "DiffusionMap":
+    def fit(self, X: Any, y: Any = None) -> "DiffusionMap":
         settings = self.get_params(deep=False)
         count, state = settings.pop("n_components"), settings.pop("random_state")
         seed = int(state) if isinstance(state, Integral) else check_random_state(state).randint(2**31 - 1)
         points = validate_data(self, X, dtype=_FLOATS, ensure_min_samples=2)
-        weights = None if sample_weight is None else np.asarray(sample_weight)
-        self.result_ = diffusion_map(points, n_modes=count, weights=weights, seed=seed, **settings)
+        self.result_ = diffusion_map(points, n_modes=count, seed=seed, **settings)
         self.embedding_ = self.result_["eigenvector"].values
         self.eigenvalues_, self.rates_ = self.result_["eigenvalue"].values, self.result_["rate"].values
         self.epsilon_ = self.result_.attrs["epsilon"]
         self._n_features_out = count
         return self
 
-    def fit_transform(self, X: Any, y: Any = None, sample_weight: Any = None) -> Any:
-        return self._like_input(self.fit(X, y, sample_weight).embedding_.copy(), X)
+    def fit_transform(self, X: Any, y: Any = None) -> Any:
+        return self._like_input(self.fit(X).embedding_.copy(), X)
 
     def transform(self, X: Any) -> Any:
         check_is_fitted(self)

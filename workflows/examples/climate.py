@@ -28,8 +28,6 @@ def main() -> None:
     print("rates:", *(f"{rate:.4g}" for rate in result.rate.values))
 
     patterns = dmapdist.patterns(result)
-    if options.delays:
-        patterns = patterns.sel(delay=0)
     figure, axes = plt.subplots(2, 2, figsize=(11, 7), layout="constrained")
     for mode, (left, right) in enumerate(axes, 1):
         plots.mode(result, mode, over="time", ax=left)
