@@ -1,6 +1,6 @@
 """The first pass over the input: check every row, and draw the sample that planning uses."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from operator import getitem
 from typing import Any, NamedTuple, Protocol
 
@@ -16,6 +16,7 @@ from dmapdist.storage.points import Points
 _SAMPLE_ROWS = 2**16
 _SAMPLE_VALUES = 2**22
 _PROBES = 256
+_MODE_VALUES = 2**23
 # Smaller shares would underflow float32 products, and cannot affect any other sample.
 _NEGLIGIBLE_SHARE = 1e-30
 
@@ -117,7 +118,7 @@ def survey_points(runner: Runner, points: Points, n_modes: int, rider: Rider | N
     wanted = int(np.clip(_SAMPLE_VALUES // points.features, 1024, _SAMPLE_ROWS))
     share = min(wanted / points.count, 1.0)
     with stage("survey") as progress:
-        runs = runs_of(points.pieces(runner.threads), runner.threads)
+        runs = runs_of(_pieces(points, runner.threads, n_modes), runner.threads)
         totals: dict[Rider | None, list[Handle]] = {}
         while True:
             surveyed = runner.map(_survey_run, [(points, run, share, None if totals else rider) for run in runs])
@@ -159,6 +160,14 @@ def survey_points(runner: Runner, points: Points, n_modes: int, rider: Rider | N
         min(piece.least_weight for piece in pieces) / total < 2 * _NEGLIGIBLE_SHARE,
         totals,
     )
+
+
+def _pieces(points: Points, threads: int, n_modes: int) -> list[slice]:
+    """With hundreds of modes it is the result's rows that must fit, even if an input chunk is then read often."""
+    pieces = points.pieces(threads)
+    if pieces[0].stop * n_modes <= 2 * _MODE_VALUES:
+        return pieces
+    return replace(points, chunk_rows=1).pieces(max(threads, points.count * n_modes // _MODE_VALUES))
 
 
 def _survey_run(points: Points, run: list[slice], share: float, rider: Rider | None) -> tuple[list[_Piece], Any]:
