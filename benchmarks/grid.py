@@ -43,7 +43,7 @@ class Fourier:
 
 
 def bench_expert() -> None:
-    """against FINUFFT, ASSA and eigsh; at ten million the baseline is its timed product × its count at one million"""
+    """against FINUFFT, ASSA and eigsh; at ten million the baseline is a timed product × its earlier count"""
     for name, make, period, length in (("torus", uneven_torus, 2 * np.pi, 2 * np.pi), ("sphere", sphere, None, 2.8)):
         for count in (10**6, 10**7):
             with folder() as place:
