@@ -65,7 +65,7 @@ def bench_expert() -> None:
 
 
 def bench_peers() -> None:
-    """default settings on the sphere; the error is that of the first eight harmonics; peers stop at 12 times our time"""
+    """default settings on the sphere, with the error in eight harmonics; peers stop at 12 times our time"""
     for count, peers in ((10**5, ("sklearn", "scanpy", "pydiffmap", "datafold")), (10**6, ("sklearn", "scanpy"))):
         points = sphere(count)
         x, y, z = points.T

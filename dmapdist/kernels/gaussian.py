@@ -14,7 +14,7 @@ import scipy.sparse
 from dmapdist.arrays import Array
 from dmapdist.kernels.jit import helper, jit
 from dmapdist.kernels.simd import VECTOR_BYTES, exp2, multiply
-from dmapdist.kernels.tiling import TILE, Tiles, sort_into_tiles, wrap
+from dmapdist.kernels.tiling import TILE, Tiles, make_tiles, sort_into_tiles, wrap
 
 _CHUNK = 256
 # Products round their height up, so kept entries end with spare lines.
@@ -146,6 +146,15 @@ def sparse_matrix(kernel: Gaussian, points: Array, memory: float) -> scipy.spars
     pairs = order[strip_columns(strips)][line], order[line_starts[line] + lane]
     upper = scipy.sparse.csr_array((entries[found].astype(np.float64), pairs), shape=(len(order),) * 2)
     return (upper + upper.T).tocsr()
+
+
+def dense_matrix(kernel: Gaussian, points: Array) -> Array:
+    """The kernel among a few wrapped points."""
+    tiles, count = make_tiles(points), len(points)
+    runs = np.tile(np.array([0, count], np.int32), (len(tiles.radii), 1))
+    strips = Strips(np.arange(len(runs)), np.arange(len(runs) + 1), runs, False, np.empty((0, TILE), kernel.dtype))
+    entries = keep_strips(kernel, tiles, points, strips, 1.0).kept[:-_SLACK].reshape(-1, count, TILE)
+    return entries.transpose(1, 0, 2).reshape(count, -1)[:, :count]
 
 
 def scaled_rows(

@@ -14,7 +14,7 @@ from dmapdist.operators.partitioned import Parts
 from dmapdist.operators.search import EXACT, Index, recall
 from dmapdist.operators.shuffle import Layout
 from dmapdist.pipeline.costs import Cost
-from dmapdist.pipeline.graph_fit import GraphSolver
+from dmapdist.pipeline.graph_fit import GraphRounds
 from dmapdist.pipeline.job import Fit, Job, Rows
 from dmapdist.pipeline.sampled import sort_job
 from dmapdist.pipeline.strays import Strays
@@ -27,7 +27,7 @@ _PROBES = 384
 def fit_adaptive(job: Job, kernel: AdaptiveKernel, cost: Cost) -> Fit:
     layout, graph, extras, found_share = _build(job, kernel, cost)
     attributes = {"kernel": kernel.name, "neighbors": int(kernel.neighbors), "neighbor_recall": found_share}
-    return GraphSolver(job, layout, graph, cost).fit(Strays(job, None), attributes, extras)
+    return GraphRounds(job, layout, cost, Strays(job, None), None, graph).fit(attributes, extras)
 
 
 def _build(job: Job, kernel: AdaptiveKernel, cost: Cost) -> tuple[Layout, Graph, Parts, float]:

@@ -31,7 +31,7 @@ def check_agreement(disagreement: float, tol: float) -> None:
         )
 
 
-def choose_rows(degrees: Array, samples: int) -> Array:
+def choose_rows(degrees: Array, samples: float) -> Array:
     """Indices into a sample in random order, given Ku there. Each costs a look at every sample."""
     count = int(np.clip(4e6 / samples, 3, 16))
     return np.union1d(np.arange(min(count, len(degrees))), np.argsort(degrees)[:count])

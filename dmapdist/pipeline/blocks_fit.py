@@ -14,16 +14,14 @@ from dmapdist.operators.partitioned import Parts
 from dmapdist.operators.shuffle import Layout
 from dmapdist.pipeline.costs import Cost
 from dmapdist.pipeline.job import Fit, Job
+from dmapdist.pipeline.rounds import Rounds
 from dmapdist.pipeline.sampled import (
-    find_holders,
-    finish_fit,
     make_columns,
-    operator_weights,
     solve_modes,
     solve_scaling,
     sort_job,
 )
-from dmapdist.pipeline.strays import Strays, Suspects, gaussian_links
+from dmapdist.pipeline.strays import Links, Strays, Suspects, gaussian_links
 from dmapdist.progress import stage
 from dmapdist.solvers.accuracy import allowed_errors, float32_suffices
 from dmapdist.solvers.graph_modes import SMALL_GAP
@@ -34,74 +32,92 @@ _FAR_BATCH = 2**16
 
 
 @dataclass
-class _Solver:
-    """The state that survives a restart: after strays are set aside, or the kernel is made more exact."""
+class GaussianRounds(Rounds):
+    """For samples in tiles."""
 
-    job: Job
     epsilon: float
-    cost: Cost
-    layout: Layout
+    pilot: Pilot | None = field(default=None, kw_only=True)
+
+    @property
+    def kernel(self) -> Gaussian:
+        return Gaussian(self.epsilon, self.job.period)
+
+    def solve_pilot(self, weights: Parts) -> Pilot | None:
+        job, layout = self.job, self.layout
+        with stage("pilot"):
+            pilot = solve_pilot(
+                layout.space,
+                layout.tiles,
+                weights,
+                self.kernel,
+                job.settings.alpha,
+                job.settings.n_modes,
+                job.survey.count,
+            )
+        if pilot and pilot.gaps.min() > 0.999:  # an absurdly large ε is refused before the long work
+            job.check_eigenvalues(self.epsilon, pilot.gaps)
+        return pilot
+
+    def suspects(self, markov: Markov) -> tuple[Links, Suspects]:
+        layout, scaling = self.layout, markov.scaling
+        parts = layout.space.collect(
+            _suspects, layout.rows, layout.tiles, markov.weights, scaling.u, scaling.v,
+            self.strays.least_staying, self.strays.most_suspects,
+        )  # fmt: skip
+        return gaussian_links(self.kernel), Suspects.join(parts)
+
+
+@dataclass
+class BlockRounds(GaussianRounds):
     operator: Blocks | None = None
-    sinkhorn_residuals: list[float] = field(default_factory=list)
-    lanczos_residuals: list[float] = field(default_factory=list)
 
-    def solve(self, strays: Strays) -> tuple[Markov, Modes]:
-        job, settings, layout, epsilon = self.job, self.job.settings, self.layout, self.epsilon
-        kernel = Gaussian(epsilon, job.period)
-        u: Parts | None = None
-        vectors = None
-        while True:
-            weights = operator_weights(job, layout, strays)
-            with stage("pilot"):
-                pilot = solve_pilot(
-                    layout.space, layout.tiles, weights, kernel, settings.alpha, settings.n_modes, job.survey.count
-                )
-            gaps = pilot.gaps if pilot else np.array([0.01])
-            if pilot:
-                job.check_eigenvalues(epsilon, gaps, smallest=1e-300 if gaps.min() < 0.999 else 1e-10)
-            if self.operator is None:
-                # Gaps near zero at this point are more often strays than real, so they wait their turn.
-                first_gaps = np.clip(gaps, 1e-3, 0.99)
-                self._require(first_gaps, 10 * pilot.amplification if pilot else job.survey.effective_count)
-            markov = self._normalise(weights, u or (pilot.u if pilot else None))
-            u = markov.scaling.u
-            if strays.size > 1 and strays.remove_detached(gaussian_links(kernel), self._suspects(markov, strays)):
-                continue
-            markov, modes = self._diagonalise(markov, pilot, np.minimum(gaps, 0.99), vectors)
-            u, vectors = markov.scaling.u, modes.vectors
-            if strays.size == 1 or not strays.remove_holders(
-                find_holders(layout, markov, modes, strays.size), modes.gaps
-            ):
-                return markov, modes
-            strays.remove_detached(gaussian_links(kernel), self._suspects(markov, strays))
+    def fit(self) -> Fit:
+        job, space = self.job, self.layout.space
+        markov, modes = self.solve()
+        job.check_eigenvalues(self.epsilon, modes.gaps)
+        assert self.operator
+        total_mass = sum(
+            part[1] for part in space.collect(_scaling_extremes, markov.weights, markov.scaling.u, markov.scaling.v)
+        )
+        least = 100 * self.operator.kernel.floor * total_mass / job.settings.tol
+        columns = make_columns(job, self.layout, markov, modes, partial(far_sums, self.layout, self.kernel, least))
+        attributes = {"method": "blocks", "bytes_per_product": self.operator.bytes_moved(1)}
+        return self.finish(markov, modes, columns, attributes, with_error_bars=job.settings.alpha is None)
 
-    def _diagonalise(
-        self, markov: Markov, pilot: Pilot | None, gaps: Array, start: Parts | None
-    ) -> tuple[Markov, Modes]:
+    def normalise(self, weights: Parts) -> Markov:
+        pilot = self.pilot = self.solve_pilot(weights)
+        if self.operator is None:
+            # Gaps near zero at this point are more often strays than real, so they wait their turn.
+            amplification = 10 * pilot.amplification if pilot else self.job.survey.effective_count
+            self._require(np.maximum(self._expected_gaps(), 1e-3), amplification)
+        return self._normalise(weights, self.u or (pilot.u if pilot else None))
+
+    def diagonalise(self, markov: Markov) -> tuple[Markov, Modes]:
         """Solve for the modes, again with a more exact kernel if the gaps found call for one."""
-        modes = None
+        gaps, start, modes = self._expected_gaps(), self.vectors, None
         while True:
             if self._require(gaps, _amplification(markov)):
-                markov = self._normalise(markov.weights, markov.scaling.u)
+                markov = self.noted(self._normalise(markov.weights, markov.scaling.u))
             elif modes:
                 return markov, modes
             assert self.operator
-            dtype = self.operator.kernel.dtype
-            precondition = None
-            if pilot:
-                start = start or pilot.coarse.start(markov.stationary, dtype)
-                precondition = pilot.coarse.correction(markov.stationary, dtype) if gaps.max() < SMALL_GAP else None
+            dtype, precondition = self.operator.kernel.dtype, None
+            if self.pilot:
+                coarse = self.pilot.coarse
+                start = start or coarse.start(markov.stationary, dtype)
+                precondition = coarse.correction(markov.stationary, dtype) if gaps.max() < SMALL_GAP else None
             modes = solve_modes(
                 self.job, markov.eigenproblem(dtype, precondition), dtype, start, self.cost.basis_blocks
             )
             self.lanczos_residuals += modes.history
             gaps, start = modes.gaps, modes.vectors
 
+    def _expected_gaps(self) -> Array:
+        return np.minimum(self.pilot.gaps, 0.99) if self.pilot else np.array([0.01])
+
     def _normalise(self, weights: Parts, start: Parts | None) -> Markov:
         assert self.operator
-        markov = solve_scaling(self.job, self.layout.space, self.operator, weights, start)
-        self.sinkhorn_residuals += markov.scaling.residuals
-        return markov
+        return solve_scaling(self.job, self.layout.space, self.operator, weights, start)
 
     def _require(self, gaps: Array, amplification: float) -> bool:
         """Rebuild the operator unless it is exact enough for these gaps. Returns whether it did.
@@ -128,38 +144,9 @@ class _Solver:
             )
         return True
 
-    def _suspects(self, markov: Markov, strays: Strays) -> Suspects:
-        layout, scaling = self.layout, markov.scaling
-        parts = layout.space.collect(
-            _suspects, layout.rows, layout.tiles, markov.weights, scaling.u, scaling.v,
-            strays.least_staying, strays.most_suspects,
-        )  # fmt: skip
-        return Suspects.join(parts)
-
 
 def fit_blocks(job: Job, epsilon: float, cost: Cost) -> Fit:
-    solver = _Solver(job, epsilon, cost, sort_job(job, cost))
-    strays = Strays(job, epsilon)
-    markov, modes = solver.solve(strays)
-    job.check_eigenvalues(epsilon, modes.gaps)
-    assert solver.operator
-    columns = make_columns(
-        job, solver.layout, markov, modes, partial(_far_sums, job, solver.layout, solver.operator.kernel)
-    )
-    attributes = {"method": "blocks", "bytes_per_product": solver.operator.bytes_moved(1)}
-    histories = solver.sinkhorn_residuals, solver.lanczos_residuals
-    return finish_fit(
-        job,
-        epsilon,
-        solver.layout,
-        markov,
-        modes,
-        columns,
-        strays,
-        histories,
-        attributes,
-        with_error_bars=job.settings.alpha is None,
-    )
+    return BlockRounds(job, sort_job(job, cost), cost, Strays(job, epsilon), epsilon).fit()
 
 
 def _amplification(markov: Markov) -> float:
@@ -167,21 +154,21 @@ def _amplification(markov: Markov) -> float:
     return float(parts[:, 0].max() * parts[:, 1].sum())
 
 
-def _far_sums(job: Job, layout: Layout, kernel: Gaussian, mass: Parts, values: Parts, sums: Parts) -> Parts:
-    """Redo the sums of samples without weight that the operator's floor has cut off."""
-    space, exact = layout.space, kernel._replace(floor=1e-18)
-    far = space.map(_far_rows, sums, mass, 100 * kernel.floor * sum(space.collect(np.sum, mass)) / job.settings.tol)
+def far_sums(layout: Layout, kernel: Gaussian, least: float, mass: Parts, values: Parts, sums: Parts) -> Parts:
+    """Redo exactly the sums of samples that have no weight and less Ku than ``least``."""
+    space = layout.space
+    far = space.map(_far_rows, sums, mass, least)
     repairs: list[list[object]] = [[] for _ in range(space.count)]
     for home, count in enumerate(space.collect(len, far)):
         for start in range(0, count, _FAR_BATCH):
             (queries,) = space.runner.map(_far_points, [(layout.tiles.handles[home], far.handles[home], start)], [home])
-            parts = space.map(_exact_sums, exact, queries, layout.tiles, mass, values)
+            parts = space.map(_exact_sums, kernel, queries, layout.tiles, mass, values)
             repairs[home] += space.runner.map(merge_scaled_rows, [(parts.handles,)], [home])
     return space.map(_repaired, sums, far, Parts(repairs))
 
 
-def _scaling_extremes(weights: Array, u: Array, v: Array) -> tuple[float, float]:
-    return float(np.max(v, where=weights > 0, initial=0)), float((weights * u).sum())
+def _scaling_extremes(weights: Array, u: Array, v: Array) -> Array:
+    return np.array([np.max(v, where=weights > 0, initial=0), (weights * u).sum()])
 
 
 def _suspects(rows: Array, tiles: Tiles, weights: Array, u: Array, v: Array, least: float, most: int) -> Suspects:

@@ -11,9 +11,13 @@ from dask.utils import format_bytes
 
 from dmapdist.arrays import Array
 from dmapdist.errors import ResourceError
+from dmapdist.kernels.distances import squared_distances
+from dmapdist.kernels.gaussian import Gaussian
 from dmapdist.kernels.lattice import ORDER
+from dmapdist.kernels.pivots import choose_pivots
 from dmapdist.kernels.tiling import TILE, wrap
 from dmapdist.operators.grid import Resolution
+from dmapdist.operators.landmarks import PATCH_RADIUS
 from dmapdist.operators.runner import Runner
 from dmapdist.pipeline.job import Job
 from dmapdist.solvers.lanczos import block_width
@@ -23,6 +27,7 @@ PROCESS_BYTES = 3.5e8
 # Dask starts to spill at this share of a worker's limit.
 _USABLE_SHARE = 0.7
 _PARTITION_BYTES = 2**26
+_TYPICAL_RANK = 70
 
 
 class Cost(NamedTuple):
@@ -39,6 +44,8 @@ class Cost(NamedTuple):
     """More that the method may use, to keep entries or for float64."""
     useful_memory: float = 0
     """The most that it could put to use."""
+    work: float = 0
+    """Seconds on one core."""
 
     def spare_memory(self, dtype: type[np.floating]) -> float:
         """What is left for kept entries."""
@@ -100,6 +107,45 @@ def blocks_cost(job: Job, epsilon: float) -> Cost:
     return _timed(job, cost, blocks_work(job, epsilon, cost.optional_memory * job.runner.workers)[1])
 
 
+def first_residual(tol: float) -> float:
+    """Rates err by about a fortieth of the square root of what the landmarks leave unexplained."""
+    return float(np.clip(100 * tol**2, 1e-10, 1e-2))
+
+
+def landmark_work(job: Job, entries: float, core_entries: float) -> float:
+    """Seconds on one core for one rank, given the entries of E and of the kernel among the landmarks."""
+    count, width = job.survey.count, block_width(job.settings.n_modes)
+    making = (1.2 + job.points.features / 22) * 1e-9
+    return (
+        entries * (16 * making + width * 5e-10 + entries / count * 2e-10) + core_entries * width * 3e-9 + count * 2e-6
+    )
+
+
+def landmarks_cost(job: Job, epsilon: float) -> Cost:
+    """If the samples lie too far from a manifold for landmarks to meet ``tol``, the exact finish is counted too."""
+    count, exact = job.survey.count, blocks_work(job, epsilon)[1]
+    cost = sampled_cost(job, exact / 50, 12 * job.points.features, basis=False)
+    patch = max(count * job.profile.share_within(0.8 * PATCH_RADIUS * math.sqrt(epsilon)), 3 * TILE)
+    rank = min(_TYPICAL_RANK, patch)
+    nodes = count * rank / patch
+    work = 2 * landmark_work(job, count * rank, min(nodes / 2, 40 * rank) * nodes)
+    # The pilot is not worth running where even its best case would lose.
+    if work < exact and not _suits_landmarks(job, epsilon):
+        cost, work = blocks_cost(job, epsilon), work / 2 + 0.75 * exact
+    return _timed(job, cost._replace(method="landmarks"), work)
+
+
+def _suits_landmarks(job: Job, epsilon: float) -> bool:
+    """Whether the kernel on a typical patch of the survey's sample has a rank well below its size."""
+    points, probes = (wrap(sample.points, job.period) for sample in (job.survey.sample, job.survey.probes()))
+    residual = first_residual(job.settings.tol)
+    for distances in squared_distances(probes[:: -(-len(probes) // 2)], points, job.period):
+        patch = points[np.argsort(distances)[:1200]]
+        if choose_pivots(Gaussian(epsilon, job.period), patch, residual, int(0.6 * len(patch)))[1] > residual:
+            return False
+    return job.settings.tol >= 1e-6
+
+
 def adaptive_work(job: Job) -> float:
     return job.survey.count * (2.5e-5 + 3e-7 * job.points.features + 1e-6 * block_width(job.settings.n_modes))
 
@@ -117,7 +163,9 @@ def sparse_cost(job: Job, entries: float) -> Cost:
     return _timed(job, cost, 50 * product + entries * 8e-8)
 
 
-def sampled_cost(job: Job, seconds_per_product: float, bytes_per_row: float, search_bytes_per_row: float = 0) -> Cost:
+def sampled_cost(
+    job: Job, seconds_per_product: float, bytes_per_row: float, search_bytes_per_row: float = 0, basis: bool = True
+) -> Cost:
     """The memory and layout of a method whose vectors have a row per sample."""
     runner, count, features, n_modes = job.runner, job.survey.count, job.points.features, job.settings.n_modes
     width = block_width(n_modes)
@@ -129,7 +177,7 @@ def sampled_cost(job: Job, seconds_per_product: float, bytes_per_row: float, sea
     fixed = rows * (bytes_per_row + 120)
     # Where products are cheap, a long basis costs more in orthogonalisation than it saves in steps.
     for basis_blocks in (3,) if search_bytes_per_row else (6, 5, 4, 3):
-        vector_entries = rows * width * (4 * basis_blocks + 2)
+        vector_entries = rows * width * (4 * basis_blocks + 2 if basis else 6)
         if fixed + 8 * vector_entries < budget / 2:
             break
     memory = max(fixed + 4 * vector_entries, rows * search_bytes_per_row)
@@ -151,7 +199,7 @@ def sampled_cost(job: Job, seconds_per_product: float, bytes_per_row: float, sea
 
 
 def _timed(job: Job, cost: Cost, work: float) -> Cost:
-    return cost._replace(seconds=0.1 + work / min(cost.partitions, job.runner.threads))
+    return cost._replace(work=work, seconds=0.1 + work / min(cost.partitions, job.runner.threads))
 
 
 def grid_cost(job: Job, resolution: Resolution) -> Cost:

@@ -15,7 +15,7 @@ from dmapdist.operators.graph import Graph
 from dmapdist.operators.partitioned import Parts
 from dmapdist.operators.shuffle import Layout
 from dmapdist.pipeline.costs import Cost
-from dmapdist.pipeline.graph_fit import GraphSolver
+from dmapdist.pipeline.graph_fit import GraphRounds
 from dmapdist.pipeline.job import Fit, Job, Rows
 from dmapdist.pipeline.sampled import operator_weights, sort_job
 from dmapdist.pipeline.strays import Strays
@@ -38,7 +38,7 @@ def fit_radial(job: Job, kernel: RadialKernel, epsilon: float, cost: Cost) -> Fi
     widths = layout.space.map(np.full_like, layout.weights, math.sqrt(epsilon))
     graph = _assemble(job, layout, widths, Formula(kernel.profile, kernel.cutoff, job.period))
     attributes = {"kernel": kernel.name, "cutoff": float(kernel.cutoff)}
-    fit = GraphSolver(job, layout, graph, cost, epsilon).fit(Strays(job, epsilon), attributes)
+    fit = GraphRounds(job, layout, cost, Strays(job, epsilon), epsilon, graph).fit(attributes)
     return replace(fit, variables={"profile": table})
 
 
@@ -67,8 +67,8 @@ def fit_variable(job: Job, kernel: VariableKernel, epsilon: float, cost: Cost) -
         "beta": float(kernel.beta),
         "dimension": float(dimension),
     }
-    solver = _VariableSolver(job, layout, graph, cost, epsilon, relative=relative, dimension=dimension)
-    fit = solver.fit(strays, attributes, space.map(_extras, widths))
+    solver = _VariableRounds(job, layout, cost, strays, epsilon, graph, relative=relative, dimension=dimension)
+    fit = solver.fit(attributes, space.map(_extras, widths))
     # The solver's gaps are ε times the generator's eigenvalues.
     return replace(fit, gaps=-np.expm1(-fit.gaps))
 
@@ -78,11 +78,11 @@ def gaussian_profile(distance: Array) -> Array:
 
 
 @dataclass(kw_only=True)
-class _VariableSolver(GraphSolver):
+class _VariableRounds(GraphRounds):
     relative: Parts
     dimension: float
 
-    def normalise(self, weights: Parts, start: Parts | None) -> Markov:
+    def normalise(self, weights: Parts) -> Markov:
         space = self.layout.space
         u = space.map(_scaling, self.graph(weights), self.relative, self.dimension, self.job.settings.alpha)
         v = space.map(_reciprocal, self.graph(space.map(np.multiply, weights, u)), weights)

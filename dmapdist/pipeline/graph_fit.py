@@ -1,6 +1,6 @@
 """Solve for the modes of a sparse kernel, whichever way it was built."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -11,18 +11,14 @@ from dmapdist.kernels.blockwise import scale_rows
 from dmapdist.operators.coarse import Coarse
 from dmapdist.operators.graph import Graph, Rows, links_among
 from dmapdist.operators.partitioned import Parts
-from dmapdist.operators.shuffle import Layout
-from dmapdist.pipeline.costs import Cost
-from dmapdist.pipeline.job import Fit, Job
+from dmapdist.pipeline.job import Fit
+from dmapdist.pipeline.rounds import Rounds
 from dmapdist.pipeline.sampled import (
-    find_holders,
-    finish_fit,
     make_columns,
-    operator_weights,
     solve_modes,
     solve_scaling,
 )
-from dmapdist.pipeline.strays import Strays, Suspects
+from dmapdist.pipeline.strays import Links, Suspects
 from dmapdist.progress import stage
 from dmapdist.solvers.accuracy import float32_suffices
 from dmapdist.solvers.lanczos import Eigenproblem, Modes
@@ -34,45 +30,21 @@ _OVERCORRECTION = 1.7
 
 
 @dataclass
-class GraphSolver:
-    job: Job
-    layout: Layout
+class GraphRounds(Rounds):
     graph: Graph
-    cost: Cost
-    epsilon: float | None = None
-    sinkhorn_residuals: list[float] = field(default_factory=list)
-    lanczos_residuals: list[float] = field(default_factory=list)
 
-    def fit(self, strays: Strays, attributes: dict[str, Any], extras: Parts | None = None) -> Fit:
+    def fit(self, attributes: dict[str, Any], extras: Parts | None = None) -> Fit:
         """``extras`` are further variables for the result, as a dict of arrays per partition."""
-        job, layout = self.job, self.layout
-        u = vectors = None
-        while True:
-            markov = self.normalise(operator_weights(job, layout, strays), u)
-            self.sinkhorn_residuals += markov.scaling.residuals
-            u = markov.scaling.u
-            if self._remove_detached(strays, markov):
-                continue
-            modes = self._diagonalise(markov, vectors)
-            vectors = modes.vectors
-            if strays.size == 1 or not strays.remove_holders(
-                find_holders(layout, markov, modes, strays.size), modes.gaps
-            ):
-                break
-            self._remove_detached(strays, markov)
-        job.check_eigenvalues(self.epsilon, modes.gaps)
-        columns = make_columns(job, layout, markov, modes)
+        markov, modes = self.solve()
+        self.job.check_eigenvalues(self.epsilon, modes.gaps)
         attributes = {"method": "blocks", "bytes_per_product": 8 * self.graph.halo_rows, **attributes}
-        histories = self.sinkhorn_residuals, self.lanczos_residuals
-        return finish_fit(
-            job, self.epsilon or 1.0, layout, markov, modes, columns, strays, histories, attributes, extras
-        )
+        return self.finish(markov, modes, make_columns(self.job, self.layout, markov, modes), attributes, extras=extras)
 
-    def normalise(self, weights: Parts, start: Parts | None) -> Markov:
-        return solve_scaling(self.job, self.layout.space, self.graph, weights, start)
+    def normalise(self, weights: Parts) -> Markov:
+        return solve_scaling(self.job, self.layout.space, self.graph, weights, self.u)
 
-    def _diagonalise(self, markov: Markov, start: Parts | None) -> Modes:
-        job, space = self.job, self.layout.space
+    def diagonalise(self, markov: Markov) -> tuple[Markov, Modes]:
+        job, space, start = self.job, self.layout.space, self.vectors
         with stage("pilot"):
             coarse, gaps = self.graph.coarsen(markov, job.settings.n_modes) or (None, None)
         # The groups' gaps are upper bounds, usually by a factor of two or three.
@@ -86,16 +58,14 @@ class GraphSolver:
             modes = solve_modes(job, problem, dtype, start, self.cost.basis_blocks)
             self.lanczos_residuals += modes.history
             if not single or self._float32_suffices(modes.gaps):
-                return modes
+                return markov, modes
             single, start = False, modes.vectors
 
     def _float32_suffices(self, gaps: Array) -> bool:
         return float32_suffices(gaps, self.job.settings.tol, self.job.survey.repetition()[0], copies=1, short_sums=True)
 
-    def _remove_detached(self, strays: Strays, markov: Markov) -> bool:
-        if strays.size == 1:
-            return False
-        layout, scaling = self.layout, markov.scaling
+    def suspects(self, markov: Markov) -> tuple[Links, Suspects]:
+        layout, scaling, strays = self.layout, markov.scaling, self.strays
         parts = layout.space.collect(
             _suspects, layout.rows, self.graph.rows, markov.weights, scaling.u, scaling.v,
             strays.least_staying, strays.most_suspects // layout.space.count,
@@ -105,7 +75,7 @@ class GraphSolver:
             scipy.sparse.block_diag([part[1] for part in parts], "csr"),
         )
         suspects = suspects._replace(points=np.arange(len(suspects.rows)))
-        return strays.remove_detached(lambda index: matrix[index][:, index], suspects)
+        return lambda index: matrix[index][:, index], suspects
 
 
 def _cycle(problem: Eigenproblem, coarse: Coarse, markov: Markov, dtype: type[np.floating]) -> Product:

@@ -1,5 +1,6 @@
 """Run the planned method. If its audit misses, refine it or change method, and never deliver the miss."""
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from typing import TypeVar
@@ -16,7 +17,16 @@ from dmapdist.pipeline.formula_fit import fit_radial, fit_variable
 from dmapdist.pipeline.grid_fit import fit_grid
 from dmapdist.pipeline.grid_passes import Spreader
 from dmapdist.pipeline.job import Fit, Job
-from dmapdist.pipeline.plan import GRID_DIMENSIONS, Choice, Plan, choose_operator, make_plan, may_change_kernel
+from dmapdist.pipeline.landmarks_fit import Unaffordable, fit_landmarks
+from dmapdist.pipeline.plan import (
+    GRID_DIMENSIONS,
+    Choice,
+    Plan,
+    choose_operator,
+    fair_work,
+    make_plan,
+    may_change_kernel,
+)
 from dmapdist.pipeline.precomputed_fit import fit_precomputed
 from dmapdist.pipeline.settings import Settings
 from dmapdist.progress import log
@@ -45,6 +55,8 @@ def fit_and_deliver(job: Job, deliver: Callable[[Job, Fit], Delivered]) -> Deliv
     for attempt in range(1, _MOST_RETRIES + 1):
         try:
             return _solve_and_deliver(job, choice, deliver)
+        except Unaffordable as error:
+            choice = Choice(AdaptiveKernel(metric=choice.kernel.metric), str(error))
         except BandwidthError as error:
             if job.settings.epsilon != "auto" or not (error.suggested and choice.epsilon):
                 raise
@@ -77,7 +89,7 @@ def _solve_and_deliver(job: Job, choice: Choice, deliver: Callable[[Job, Fit], D
                 weighted, replace(fit, attributes=fit.attributes | plan.reasons | {"metric": choice.kernel.metric})
             )
         except (AuditMiss, NotPositiveError) as miss:
-            if plan.chosen.method == "blocks":
+            if plan.chosen.method != "grid":
                 raise
             log.info("audit: missed, as %s", miss)
             assert accuracy
@@ -107,4 +119,6 @@ def _fit(job: Job, plan: Plan) -> Fit:
         return fit_radial(job, kernel, epsilon, cost)
     if isinstance(kernel, VariableKernel):
         return fit_variable(job, kernel, epsilon, cost)
+    if cost.method == "landmarks":
+        return fit_landmarks(job, epsilon, cost, 3 * fair_work(job) if may_change_kernel(job) else math.inf)
     return fit_blocks(job, epsilon, cost)

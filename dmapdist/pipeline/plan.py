@@ -57,6 +57,10 @@ def may_change_kernel(job: Job) -> bool:
     return settings.kernel_object.name == settings.epsilon == settings.method == "auto" and not settings.target
 
 
+def fair_work(job: Job) -> float:
+    return _FAIR_SECONDS + _FAIR_MULTIPLE * costs.adaptive_work(job)
+
+
 def choose_operator(job: Job) -> Choice:
     kernel, reason = job.settings.kernel_object, "requested"
     if kernel.name in WITHOUT_EPSILON:
@@ -94,6 +98,9 @@ def make_plan(job: Job, choice: Choice, grid_accuracy: float | None) -> Plan:
         assert choice.epsilon
         resolution = Resolution(Gaussian(choice.epsilon, job.period), axes, grid_accuracy)
         options.append(costs.grid_cost(job, resolution))
+    if choice.kernel.name == "gaussian" and method in ("auto", "landmarks"):
+        assert choice.epsilon
+        options.append(costs.landmarks_cost(job, choice.epsilon))
     options.sort(key=lambda cost: (0, cost.seconds) if cost.fits(job.runner) else (1, cost.memory))
     options[0].require(job.runner)
     estimates = (
@@ -129,9 +136,9 @@ def _objection_to_gaussian(job: Job, epsilon: float) -> str | None:
         return None
     if (dimension := job.profile.dimension(epsilon)) > _MOST_GAUSSIAN_DIMENSIONS:
         return f"the samples fill about {dimension:.0f} dimensions, too many for one width"
-    gaussian, adaptive = costs.blocks_work(job, epsilon)[1], costs.adaptive_work(job)
-    if gaussian > _FAIR_SECONDS + _FAIR_MULTIPLE * adaptive:
-        return f"a fixed width would cost about {gaussian / adaptive:.0f} times as much"
+    gaussian = costs.blocks_work(job, epsilon)[1]
+    if gaussian > fair_work(job) and costs.landmarks_cost(job, epsilon).work > fair_work(job):
+        return f"a fixed width would cost about {gaussian / costs.adaptive_work(job):.0f} times as much"
     return None
 
 

@@ -14,7 +14,7 @@ from dmapdist.operators.graph import build_graph
 from dmapdist.operators.partitioned import Partitioned, Parts
 from dmapdist.operators.shuffle import Layout
 from dmapdist.pipeline.costs import Cost
-from dmapdist.pipeline.graph_fit import GraphSolver
+from dmapdist.pipeline.graph_fit import GraphRounds
 from dmapdist.pipeline.job import Fit, Job
 from dmapdist.pipeline.strays import Strays
 from dmapdist.pipeline.survey import runs_of
@@ -55,8 +55,8 @@ def fit_precomputed(job: Job, affinities: csr_array, cost: Cost) -> Fit:
         job.scratch.write(f"affinity-{name}", values)
     links = space.map(_read_links, job.scratch, spans, affinities.indptr.dtype, job.survey.count)
     layout = Layout(space, Parts([]), space.map(_rows, spans), space.map(_weights, job.points, spans))
-    fit = GraphSolver(job, layout, build_graph(space, links, spans), cost).fit(
-        Strays(job, None), {"kernel": "precomputed"}
+    fit = GraphRounds(job, layout, cost, Strays(job, None), None, build_graph(space, links, spans)).fit(
+        {"kernel": "precomputed"}
     )
     return replace(fit, variables={f"affinity_{name}": values for name, values in stored.items()})
 

@@ -101,13 +101,21 @@ def make_columns(
     columns = space.map(_smoothed, u, modes.vectors, modes.images, markov.stationary, eigenvalues)
     light = 1e-6 / job.survey.count
     if min(space.collect(np.min, weights)) > light:
-        return columns
+        return _standardised(job, layout, markov, columns)
     # Samples of little or no weight are all but absent from the symmetric form, so interpolate them.
     mass = space.map(np.multiply, weights, u)
     values = space.map(_interpolands, u, modes.vectors, markov.stationary, len(eigenvalues))
     sums = markov.kernel(space.map(_with_mass, mass, values))
     sums = repair(mass, values, sums) if repair else space.map(_unshifted, sums)
-    return space.map(_interpolated, columns, sums, weights, light, eigenvalues, job.settings.alpha)
+    columns = space.map(_interpolated, columns, sums, weights, light, eigenvalues, job.settings.alpha)
+    return _standardised(job, layout, markov, columns)
+
+
+def _standardised(job: Job, layout: Layout, markov: Markov, columns: Parts) -> Parts:
+    """With unit norms and settled signs."""
+    parts = layout.space.collect(_norms_and_probes, columns, markov.stationary, layout.rows, job.survey.probes().rows)
+    squared_norms, at_probes = (np.sum(part, axis=0) for part in zip(*parts, strict=True))
+    return layout.space.map(_rescaled, columns, signs_from_probes(at_probes) / np.sqrt(squared_norms))
 
 
 def finish_fit(
@@ -123,19 +131,14 @@ def finish_fit(
     extras: Parts | None = None,
     with_error_bars: bool = False,
 ) -> Fit:
-    """Fix scales and signs, and send the rows back towards the input's order."""
-    space, probes = layout.space, job.survey.probes().rows
+    """Send the rows back towards the input's order."""
+    space = layout.space
     strays.report()
-    parts = space.collect(_norms_and_probes, columns, markov.stationary, layout.rows, probes)
-    squared_norms, at_probes = (np.sum(part, axis=0) for part in zip(*parts, strict=True))
-    factors = signs_from_probes(at_probes) / np.sqrt(squared_norms)
     error_bars = None
     if with_error_bars:
-        extras = _terms(job, layout, markov, space.map(_unit_vectors, columns, factors))
+        extras = _terms(job, layout, markov, space.map(getattr, columns, "eigenvector"))
         error_bars = ErrorBars(job.labelled, epsilon, modes.gaps, modes.next_gap)
-    records = space.map(
-        _records, layout.rows, markov.weights, markov.stationary, columns, factors, strays.rows, extras or {}
-    )
+    records = space.map(_records, layout.rows, markov.weights, markov.stationary, columns, strays.rows, extras or {})
     boxes = Mailboxes(job.scratch, "rows", space.collect(getattr, records, "dtype")[0])
     ranges = post_rows(layout, boxes, records, job.pieces)
     arguments = [
@@ -169,8 +172,8 @@ def _terms(job: Job, layout: Layout, markov: Markov, vectors: Parts) -> Parts:
         return space.map(_as_extras, space.map(terms_from, columns, markov.weights, given))
 
 
-def _unit_vectors(columns: Columns, factors: Array) -> Array:
-    return columns.eigenvector * factors
+def _rescaled(columns: Columns, factors: Array) -> Columns:
+    return columns._replace(eigenvector=columns.eigenvector * factors)
 
 
 def _as_extras(terms: Array) -> Rows:
@@ -211,7 +214,9 @@ def _norms_and_probes(columns: Columns, stationary: Array, rows: Array, probes: 
     return np.einsum("i,ij,ij->j", stationary[:, 0], vectors, vectors), at_probes
 
 
-def _smoothed(u: Array, vectors: Array, images: Array, stationary: Array, eigenvalues: Array) -> Columns:
+def _smoothed(u: Array, vectors: Array, images: Array | None, stationary: Array, eigenvalues: Array) -> Columns:
+    if images is None:  # the vectors are the kernel's own output
+        return Columns(u[:, 0], vectors[:, : len(eigenvalues)] / _root_or_one(stationary))
     pick = np.eye(vectors.shape[1], len(eigenvalues)) / eigenvalues
     return Columns(u[:, 0], combine([vectors, images], np.vstack([pick, -pick])) / _root_or_one(stationary))
 
@@ -243,9 +248,7 @@ def _interpolated(
     )
 
 
-def _records(
-    rows: Array, weights: Array, stationary: Array, columns: Columns, factors: Array, strays: Array, extras: Rows
-) -> Array:
+def _records(rows: Array, weights: Array, stationary: Array, columns: Columns, strays: Array, extras: Rows) -> Array:
     fields = {
         "row": rows,
         "weight": weights[:, 0],
@@ -258,7 +261,6 @@ def _records(
     records = np.zeros(len(rows), dtype)
     for name, values in fields.items():
         records[name] = values
-    records["eigenvector"] *= factors
     return records
 
 

@@ -12,7 +12,7 @@ from dmapdist.arrays import Array
 from dmapdist.errors import SettingsError
 from dmapdist.kernel_types import WITHOUT_EPSILON, Kernel, as_kernel
 
-METHODS = ("auto", "blocks", "grid")
+METHODS = ("auto", "blocks", "grid", "landmarks")
 MOST_MODES = 2000
 Period = float | Sequence[float | None] | None
 

@@ -1,0 +1,225 @@
+"""The Gaussian kernel through landmarks: the *landmarks* method, for data near a low-dimensional manifold.
+
+Each patch of samples has landmarks of its own, and E interpolates from those to its samples. Then
+G ≈ E G_zz Eᵀ, where G_zz is the exact kernel among all landmarks. A sample sees only its patch's
+landmarks, and E is never stored: its entries are made again for each product.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import scipy.linalg
+
+from dmapdist.arrays import Array
+from dmapdist.kernels.gaussian import Gaussian, Strips, apply_strips, dense_matrix, find_strips, keep_strips
+from dmapdist.kernels.pivots import choose_pivots, patch_rows, split_patches
+from dmapdist.kernels.tiling import TILE, Tiles, sort_into_tiles
+from dmapdist.operators.coarse import spans_of
+from dmapdist.operators.partitioned import Partitioned, Parts
+from dmapdist.operators.runner import Handle
+from dmapdist.solvers.lanczos import Eigenproblem
+from dmapdist.solvers.space import InMemory
+
+PATCH_RADIUS = 2.5
+"""In units of √ε. Wider patches need fewer landmarks in all, but more for each sample."""
+_LEAST_TILES, _MOST_TILES = 4, 64
+
+
+class Rank(NamedTuple):
+    residual: float
+    """Each patch takes landmarks until its kernel's diagonal is explained to within this…"""
+    most: int
+    """…or it has this many."""
+
+
+class Patches(NamedTuple):
+    """Of one partition."""
+
+    landmarks: Array
+    tiles: Array
+    offsets: Array
+    """The first tile and the first landmark of each patch."""
+    whiteners: list[Array]
+    """Per patch, the inverse Cholesky factor of the kernel among its landmarks."""
+    unexplained: float
+    """The samples in patches that reached the limit on rank."""
+
+    def strips(self, first: int = 0, last: int | None = None) -> Strips:
+        """Each tile of some patches, against its own patch's landmarks."""
+        patches = np.arange(len(self.whiteners))[first:last]
+        owners = np.repeat(patches, np.diff(self.tiles)[patches])
+        runs = np.column_stack([self.offsets[owners], self.offsets[owners + 1]]).astype(np.int32)
+        return Strips(
+            self.tiles[first] + np.arange(len(owners)), np.arange(len(owners) + 1), runs, False, np.empty((0, TILE))
+        )
+
+    def solve(self, values: Array) -> Array:
+        """Each patch's kernel, inverted."""
+        return _by_patch([w.T for w in self.whiteners], _by_patch(self.whiteners, values))
+
+
+class Core(NamedTuple):
+    """G_zz, on one worker."""
+
+    kernel: Gaussian
+    order: Array
+    tiles: Tiles
+    strips: Strips
+
+    def __call__(self, block: Array) -> Array:
+        block, image = block[self.order], np.empty(block.shape)
+        image[self.order] = apply_strips(self.kernel, self.tiles, self.tiles.points, self.strips, block, block)[0]
+        return image
+
+
+@dataclass(frozen=True)
+class Landmarks:
+    """Applies E G_zz Eᵀ to partitioned blocks of vectors."""
+
+    space: Partitioned
+    tiles: Parts
+    kernel: Gaussian
+    patches: Parts
+    spans: Parts
+    core: Handle
+    entries: int
+    """Of E."""
+    core_entries: int
+    unexplained: float
+
+    @property
+    def count(self) -> int:
+        return self.spans.handles[-1].stop
+
+    def __call__(self, block: Parts) -> Parts:
+        return self.to_samples(self.potentials(block))
+
+    def charges(self, block: Parts) -> Handle:
+        """Eᵀ times a block: what stands in for it on the landmarks."""
+        parts = self.space.map(_to_landmarks, self.kernel, self.tiles, self.patches, block)
+        return self.space.runner.map(np.concatenate, [(parts.handles,)])[0]
+
+    def potentials(self, block: Parts) -> Handle:
+        """G times a block, at the landmarks."""
+        return self.space.runner.map(Core.__call__, [(self.core, self.charges(block))])[0]
+
+    def to_samples(self, values: Handle) -> Parts:
+        """E times values at the landmarks."""
+        return self.space.map(_to_samples, self.kernel, self.tiles, self.patches, values, self.spans)
+
+    def factors(self, s: Parts) -> list[Handle]:
+        """Per partition, the blocks of a Z with Z Zᵀ = Eᵀ diag(s²) E."""
+        return self.space.map(_factors, self.kernel, self.tiles, self.patches, s).handles
+
+
+def build_landmarks(space: Partitioned, tiles: Parts, kernel: Gaussian, rank: Rank) -> Landmarks:
+    # Interpolation magnifies errors in the entries, so they are as exact as float64 allows.
+    exact = kernel._replace(floor=1e-20, precision=1e-13)
+    patches = space.map(_make_patches, exact, tiles, rank)
+    counts, entries, unexplained = zip(*space.collect(_measure, patches), strict=True)
+    call = (
+        kernel._replace(floor=1e-16, precision=1e-12),
+        space.map(getattr, patches, "landmarks").handles,
+        space.runner.memory / 8,
+    )
+    (core,) = space.runner.map(_make_core, [call])
+    (core_entries,) = space.runner.gather(space.runner.map(_core_entries, [(core,)]))
+    return Landmarks(
+        space, tiles, exact, patches, spans_of(list(counts)), core, sum(entries), core_entries, sum(unexplained)
+    )
+
+
+def small_problem(core: Core, factors: list[list[Array]], potential: Array) -> tuple[Eigenproblem, Callable, Callable]:
+    """Zᵀ G_zz Z, which has the non-zero spectrum of the symmetric form, given the potential of w u.
+
+    Also returns the maps from a potential to its coordinates, and back.
+    """
+    blocks = [block for part in factors for block in part]
+    transposed = [block.T for block in blocks]
+
+    def inward(potential: Array) -> Array:
+        return _by_patch(transposed, potential)
+
+    def outward(vectors: Array) -> Array:
+        return core(_by_patch(blocks, vectors))
+
+    null = inward(potential)
+    return (
+        Eigenproblem(InMemory(), lambda block: block - inward(outward(block)), null / np.linalg.norm(null)),
+        inward,
+        outward,
+    )
+
+
+def _by_patch(blocks: list[Array], values: Array) -> Array:
+    result, start = np.empty(values.shape), 0
+    for block in blocks:
+        rows = slice(start, start := start + len(block))
+        np.matmul(block, values[rows], out=result[rows])
+    return result
+
+
+def _make_patches(kernel: Gaussian, tiles: Tiles, rank: Rank) -> Patches:
+    bounds = split_patches(
+        tiles.centres, tiles.radii, PATCH_RADIUS * math.sqrt(kernel.epsilon), _MOST_TILES, _LEAST_TILES
+    )
+    landmarks, whiteners, unexplained = [], [], 0
+    for rows in patch_rows(bounds, len(tiles.points)):
+        pivots, left = choose_pivots(kernel, tiles.points[rows], *rank)
+        points = tiles.points[rows][pivots]
+        gram = dense_matrix(kernel, points)
+        gram[np.diag_indices_from(gram)] *= 1 + 1e-14 * len(gram)
+        whiteners.append(
+            scipy.linalg.solve_triangular(np.linalg.cholesky(gram), np.eye(len(gram)), lower=True, check_finite=False)
+        )
+        landmarks.append(points)
+        unexplained += (rows.stop - rows.start) * (left > rank.residual)
+    return Patches(np.concatenate(landmarks), bounds, np.cumsum([0, *map(len, landmarks)]), whiteners, unexplained)
+
+
+def _measure(patches: Patches) -> tuple[int, int, float]:
+    return len(patches.landmarks), int(np.diff(patches.tiles) @ np.diff(patches.offsets)) * TILE, patches.unexplained
+
+
+def _make_core(kernel: Gaussian, parts: list[Array], memory: float) -> Core:
+    order, tiles = sort_into_tiles(np.concatenate(parts))
+    strips = find_strips(kernel, tiles, None)
+    return Core(
+        kernel,
+        order,
+        tiles,
+        keep_strips(kernel, tiles, tiles.points, strips, min(memory / (8 * TILE * strips.lines), 1)),
+    )
+
+
+def _core_entries(core: Core) -> int:
+    return core.strips.lines * TILE
+
+
+def _to_landmarks(kernel: Gaussian, tiles: Tiles, patches: Patches, block: Array) -> Array:
+    unused = np.zeros((len(patches.landmarks), block.shape[1]))
+    return patches.solve(apply_strips(kernel, tiles, patches.landmarks, patches.strips(), block, unused)[1])
+
+
+def _to_samples(kernel: Gaussian, tiles: Tiles, patches: Patches, values: Array, span: slice) -> Array:
+    return apply_strips(kernel, tiles, patches.landmarks, patches.strips(), None, patches.solve(values[span]))[0]
+
+
+def _factors(kernel: Gaussian, tiles: Tiles, patches: Patches, s: Array) -> list[Array]:
+    factors = []
+    for patch, (rows, whitener) in enumerate(zip(patch_rows(patches.tiles, len(s)), patches.whiteners, strict=True)):
+        strips, rank = patches.strips(patch, patch + 1), len(whitener)
+        entries = (
+            keep_strips(kernel, tiles, patches.landmarks, strips, 1.0).kept[: strips.lines].reshape(-1, rank, TILE)
+        )
+        # Whitening first: squaring the raw entries would lose the small directions.
+        columns = (
+            np.matmul(whitener, entries).transpose(1, 0, 2).reshape(rank, -1)[:, : rows.stop - rows.start] * s[rows].T
+        )
+        gram = columns @ columns.T
+        gram[np.diag_indices(rank)] += 1e-14 * rank * np.diag(gram) + 1e-200
+        factors.append(whitener.T @ np.linalg.cholesky(gram))
+    return factors

@@ -1,0 +1,73 @@
+"""Solve, set strays aside, and solve again warm: the loop of every method with a row per sample."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field
+from typing import Any
+
+from dmapdist.operators.partitioned import Parts
+from dmapdist.operators.shuffle import Layout
+from dmapdist.pipeline.costs import Cost
+from dmapdist.pipeline.job import Fit, Job
+from dmapdist.pipeline.sampled import find_holders, finish_fit, operator_weights
+from dmapdist.pipeline.strays import Links, Strays, Suspects
+from dmapdist.solvers.lanczos import Modes
+from dmapdist.solvers.markov import Markov
+
+
+@dataclass
+class Rounds(ABC):
+    job: Job
+    layout: Layout
+    cost: Cost
+    strays: Strays
+    epsilon: float | None
+    u: Parts | None = field(default=None, kw_only=True)
+    vectors: Parts | None = field(default=None, kw_only=True)
+    """The latest answers, from which the next solves start."""
+    sinkhorn_residuals: list[float] = field(default_factory=list, kw_only=True)
+    lanczos_residuals: list[float] = field(default_factory=list, kw_only=True)
+
+    @abstractmethod
+    def normalise(self, weights: Parts) -> Markov: ...
+
+    @abstractmethod
+    def diagonalise(self, markov: Markov) -> tuple[Markov, Modes]:
+        """May normalise again."""
+
+    @abstractmethod
+    def suspects(self, markov: Markov) -> tuple[Links, Suspects]: ...
+
+    def solve(self) -> tuple[Markov, Modes]:
+        strays = self.strays
+        while True:
+            markov = self.noted(self.normalise(operator_weights(self.job, self.layout, strays)))
+            if strays.size > 1 and strays.remove_detached(*self.suspects(markov)):
+                continue
+            markov, modes = self.diagonalise(markov)
+            self.vectors = modes.vectors
+            if strays.size == 1:
+                return markov, modes
+            if not strays.remove_holders(find_holders(self.layout, markov, modes, strays.size), modes.gaps):
+                return markov, modes
+            strays.remove_detached(*self.suspects(markov))
+
+    def finish(self, markov: Markov, modes: Modes, columns: Parts, attributes: dict[str, Any], **more: Any) -> Fit:
+        self.vectors = None
+        histories = self.sinkhorn_residuals, self.lanczos_residuals
+        return finish_fit(
+            self.job,
+            self.epsilon or 1.0,
+            self.layout,
+            markov,
+            modes,
+            columns,
+            self.strays,
+            histories,
+            attributes,
+            **more,
+        )
+
+    def noted(self, markov: Markov) -> Markov:
+        self.sinkhorn_residuals += markov.scaling.residuals
+        self.u = markov.scaling.u
+        return markov
