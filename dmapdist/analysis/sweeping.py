@@ -10,7 +10,11 @@ import xarray as xr
 from dmapdist.arrays import Array
 from dmapdist.errors import SettingsError
 from dmapdist.pipeline.fit import diffusion_map
+from dmapdist.pipeline.opening import prepare_once
 from dmapdist.pipeline.settings import Settings
+from dmapdist.resources import Resources
+from dmapdist.storage.points import Points
+from dmapdist.storage.sources import open_points, with_weights
 
 
 def sweep(
@@ -30,11 +34,25 @@ def sweep(
         Settings(epsilon=epsilon)
     if len(set(given)) < len(given):
         raise SettingsError("epsilons has a value twice.")
+    kernel = Settings(kernel=settings.get("kernel", "auto")).kernel_object
+    needs_features = (
+        settings.get("period") is not None or settings.get("like") is not None or callable(settings.get("target"))
+    )
+    if kernel.metric == "euclidean" and not needs_features:
+        weights = settings.pop("weights", None)
+        points = with_weights(points, weights) if isinstance(points, Points) else open_points(points, weights=weights)
+        points = prepare_once(
+            points, settings.get("tol", Settings.tol), settings.get("client"), settings.get("resources") or Resources()
+        )
     widths, fits = np.sort(np.array(given, np.float64)), []
     for epsilon in widths.tolist():
         place = None if output is None else f"{os.fspath(output).rstrip('/')}/epsilon-{epsilon!r}.zarr"
         fit = diffusion_map(points, epsilon=epsilon, output=place, **settings)
-        fits.append(fit.drop_dims(["sinkhorn_step", "lanczos_step"]).assign(method=fit.attrs["method"]))
+        fits.append(
+            fit.drop_dims(["sinkhorn_step", "lanczos_step", "landmark"], errors="ignore").assign(
+                method=fit.attrs["method"]
+            )
+        )
     varying = [name for name, values in fits[0].items() if name != "points" and _depends_on_epsilon(values)]
     attributes = {"long_name": "the kernel's variance", "units": "squared units of the data"}
     swept = xr.concat(

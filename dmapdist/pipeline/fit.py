@@ -21,10 +21,12 @@ from dmapdist.pipeline.reference import Reference, open_reference
 from dmapdist.pipeline.settings import Period, Settings
 from dmapdist.pipeline.target import target_kind
 from dmapdist.pipeline.warm_start import plan_warm_start
+from dmapdist.progress import log
 from dmapdist.resources import Resources
 from dmapdist.storage.locations import Location
 from dmapdist.storage.points import Points
 from dmapdist.storage.publish import check_output, claim_output, publish
+from dmapdist.storage.recipe import Recipe
 from dmapdist.storage.result import open_result
 from dmapdist.storage.scratch import Scratch
 from dmapdist.storage.sources import open_points, with_weights
@@ -163,6 +165,9 @@ def _fit(
     deliver: Callable[[Job, Fit], Delivered],
 ) -> Delivered:
     """Solve and deliver, going on from the last checkpoint whenever the workers change."""
+    if reference and (job.labelled.recipe.reduced or Recipe.of(reference.result).reduced):
+        log.info("like: only the settings carry over, because each fit of a wide field has its own coordinates")
+        reference = None
     key = tokenize(_fingerprint(job, job.settings), __version__)
     checkpoints = Checkpoints(checkpoint_folder, key)
     abandoned: list[Scratch] = []

@@ -7,6 +7,7 @@ import uuid
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import distributed
@@ -15,6 +16,7 @@ from scipy.sparse import csr_array
 from dmapdist.errors import InputError
 from dmapdist.operators.runner import Runner, open_runner
 from dmapdist.operators.staging import stage
+from dmapdist.operators.wide import is_wide, keep_distances
 from dmapdist.pipeline.job import Job
 from dmapdist.pipeline.methods import choose_rider
 from dmapdist.pipeline.reach import require_readable, require_shared
@@ -51,11 +53,25 @@ def open_job(
         if settings.period is None:
             settings = replace(settings, period=labelled.period)
         settings.periods(labelled.features)
+        # A period or a target function needs the features themselves.
+        if is_wide(labelled, runner) and not callable(target) and settings.period is None:
+            labelled = runner.survive(partial(keep_distances, labelled, runner, scratch, settings.tol))
         staged = runner.survive(lambda: stage(labelled, runner, scratch))
         density = None if target is None else runner.survive(lambda: open_target(target, labelled, runner, scratch))
         rider = choose_rider(settings, staged, runner.memory)
         survey = runner.survive(lambda: survey_points(runner, staged, settings.n_modes, rider))
         yield Job(settings, runner, scratch, labelled, staged, survey, affinities=affinities, target=density)
+
+
+def prepare_once(points: Points, tol: float, client: distributed.Client | None, resources: Resources) -> Points:
+    """For several fits: the points with the passes of their preparation made, and a wide field's distances kept."""
+    with open_runner(client, resources) as runner:
+        points = runner.survive(partial(points.resolved, runner.run))
+        if not is_wide(points, runner):
+            return points
+        with open_scratch(runner, resources, None, 8 * points.count * points.features) as scratch:
+            kept = runner.survive(partial(keep_distances, points, runner, scratch, tol))
+            return replace(kept, values=kept.values[slice(0, kept.count)])
 
 
 @contextmanager

@@ -13,7 +13,7 @@ from dmapdist.kernel_types import WITHOUT_EPSILON, stored_kernel
 from dmapdist.pipeline.settings import Settings
 from dmapdist.resources import Resources
 from dmapdist.storage.points import Points
-from dmapdist.storage.preparation import prepare_like
+from dmapdist.storage.preparation import prepare_like, repeat_recipe
 from dmapdist.storage.recipe import Recipe
 from dmapdist.storage.result import open_result
 from dmapdist.storage.sources import open_points, with_weights
@@ -41,7 +41,11 @@ class Reference:
             source, weights = open_points(source, weights=weights), None
         if isinstance(source, Points):
             _check_same_preparation(source.recipe, Recipe.of(self.result))
-        return with_weights(prepare_like(self.result, source), weights)
+        recipe = Recipe.of(self.result)
+        points = (
+            repeat_recipe(self.result, recipe, source, None) if recipe.reduced else prepare_like(self.result, source)
+        )
+        return with_weights(points, weights)
 
     def pass_on(self, settings: Settings) -> Settings:
         """The settings with this result's kernel in place of their defaults."""

@@ -38,6 +38,8 @@ class Points:
     timeline: Timeline | None = None
     """For rows in time order."""
     recipe: Recipe = field(default_factory=Recipe)
+    address: str | None = None
+    """Where the input is stored, if in one place."""
     origin: "Points | None" = None
     """These points before the recipe scaled, projected or delayed them."""
     delayed: Delayed | None = None

@@ -12,6 +12,7 @@ from dmapdist.storage.collecting import Roles, collect
 from dmapdist.storage.embedding import check_recipe, embed
 from dmapdist.storage.formats.request import Request
 from dmapdist.storage.matching import match_features, take_features
+from dmapdist.storage.placing import place
 from dmapdist.storage.points import Points
 from dmapdist.storage.recipe import Recipe
 from dmapdist.storage.schema import VARIABLES
@@ -27,6 +28,25 @@ def prepare_like(result: xr.Dataset, source: Any, storage_options: dict[str, Any
     recipe = Recipe.of(result)
     if isinstance(source, xr.DataArray) and source.attrs.get("long_name") == VARIABLES["points"].long_name:
         recipe = Recipe(result["feature"].values if "feature" in result.coords else None)
+    points = repeat_recipe(result, recipe, source, storage_options)
+    if not recipe.reduced:
+        return points
+    if recipe.reduced["address"] is None:
+        raise InputError(
+            "This result holds only the distances of its wide input, so placing new points needs that input again. "
+            "Fit from a path or URL, which the result can refer to."
+        )
+    field = repeat_recipe(result, recipe, recipe.reduced["address"], storage_options)
+    if field.count < len(result["points"]):
+        raise InputError(f"The field at {recipe.reduced['address']} has fewer samples than it had for the fit.")
+    placed = place(points, field, result["points"].values)
+    return replace(points, values=placed, chunk_rows=1, feature_labels={}, origin=None, delayed=None)
+
+
+def repeat_recipe(result: xr.Dataset, recipe: Recipe, source: Any, storage_options: dict[str, Any] | None) -> Points:
+    """Everything but the reduction of a wide field."""
+    features = recipe.reduced["features"] if recipe.reduced else result.sizes["feature"]
+    recipe = replace(recipe, reduced=None)
     if isinstance(source, Points):
         points = replace(source.origin or source, pending=None)
     else:
@@ -38,7 +58,7 @@ def prepare_like(result: xr.Dataset, source: Any, storage_options: dict[str, Any
     reading = recipe.reading
     if "positions" in reading and points.features == reading["width"] and "positions" not in points.recipe.reading:
         points = take_features(points, np.array(reading["positions"]))
-    count = result.sizes["feature"] // (recipe.delays + 1) if recipe.components is None else len(recipe.components)
+    count = features // (recipe.delays + 1) if recipe.components is None else len(recipe.components)
     points = match_features(points, recipe, count, "the new data")
     if recipe.delays:
         _check_step(result, points)

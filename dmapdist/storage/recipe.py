@@ -18,7 +18,7 @@ _ARRAYS = {
     "components": ("pca_components", (_SOURCE, "pca_component"), "principal axes of the scaled features"),
     "variances": ("pca_variance", ("pca_component",), "variance along each principal axis"),
 }
-_SETTINGS = ("standardize", "pca", "delays", "lag", "unit_length", "reading")
+_SETTINGS = ("standardize", "pca", "delays", "lag", "unit_length", "reduced", "reading")
 NAMES = {_SOURCE, "pca_component", "feature_cell", *(name for name, _, _ in _ARRAYS.values())}
 """What a result may hold besides the grid's coordinates."""
 
@@ -40,6 +40,8 @@ class Recipe:
     lag: int = 1
     unit_length: bool = False
     """Last of all, each point is divided by its norm, for the cosine metric."""
+    reduced: dict[str, Any] | None = None
+    """For a wide field whose points were replaced by fewer coordinates: its ``features`` and ``address``."""
     reading: dict[str, Any] = field(default_factory=dict)
     """The arguments of ``open_points`` that find the same data in another file."""
 
@@ -63,7 +65,7 @@ class Recipe:
         for key, (name, dims, long_name) in _ARRAYS.items():
             if getattr(self, key) is not None:
                 stored[name] = xr.Variable(dims, getattr(self, key), {"long_name": long_name, "units": "1"})
-        if self.names is not None and (self.projects or self.delays):
+        if self.names is not None and (self.projects or self.delays or self.reduced):
             stored.coords[_SOURCE] = self.names
         settings = {key: getattr(self, key) for key in _SETTINGS if getattr(self, key) != getattr(Recipe(), key)}
         if self.grid is not None:
@@ -91,5 +93,5 @@ class Recipe:
                 if label.ndim and set(label.dims) <= set(dims)
             }
             grid = Grid(sizes, result["feature_cell"].values, coords)
-        named = _SOURCE if arrays or settings.get("delays") else "feature"
+        named = _SOURCE if arrays or settings.get("delays") or settings.get("reduced") else "feature"
         return cls(result[named].values if named in result.coords else None, grid, **arrays, **settings)

@@ -10,7 +10,9 @@ from dmapdist.errors import InputError, SettingsError
 from dmapdist.storage.collecting import Roles, collect, per_sample
 from dmapdist.storage.embedding import check_recipe, embed, learn_and_embed
 from dmapdist.storage.formats.colvar import BIAS
+from dmapdist.storage.formats.dispatch import is_path
 from dmapdist.storage.formats.request import Request
+from dmapdist.storage.locations import Location
 from dmapdist.storage.points import Points
 from dmapdist.storage.weighting import feature_scale
 
@@ -122,6 +124,8 @@ def open_points(
     )
     roles = Roles(weights, log_weights, kt, trajectory, time, ordered=delays > 0)
     points, named = collect(source, request, roles, storage_options)
+    if is_path(source):
+        points = replace(points, address=str(Location.of(source, storage_options)))
     if isinstance(feature_weights, str) and feature_weights != "coslat":
         feature_weights = request.find(named, feature_weights)
     recipe = replace(

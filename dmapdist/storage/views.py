@@ -97,6 +97,11 @@ class _Mapped(View):
         )
 
 
+def unmapped(values: Any) -> Any:
+    """The array under any number of ``map_rows`` views."""
+    return unmapped(values.source) if isinstance(values, _Mapped) else values
+
+
 def map_rows(source: Any, function: Callable[[Array], Array]) -> Any:
     """``function`` of each row. It takes a block of rows, and must pickle."""
     empty = function(np.empty((0, *source.shape[1:]), source.dtype))

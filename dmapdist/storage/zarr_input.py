@@ -28,9 +28,20 @@ class StoredArray:
     def dtype(self) -> np.dtype:
         return self.array.dtype
 
-    def __getitem__(self, rows: slice) -> Array:
+    @property
+    def chunks(self) -> tuple[int, ...]:
+        """The shape in which it is stored; whole rows if that is unknown."""
+        if isinstance(self.array, zarr.Array):
+            return self.array.chunks
+        preferred = getattr(self.array, "encoding", {}).get("preferred_chunks")
+        if not preferred:
+            return (1, *self.shape[1:])
+        return tuple(preferred.get(dim, size) for dim, size in self.array.sizes.items())
+
+    def __getitem__(self, where: slice | tuple[slice, ...]) -> Array:
+        rows = where[0] if isinstance(where, tuple) else where
         try:
-            return np.asarray(self.array[rows])
+            return np.asarray(self.array[where])
         except (InputError, OSError, MemoryError):
             raise
         except Exception as error:  # each codec has its own exceptions
