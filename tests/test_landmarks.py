@@ -4,9 +4,9 @@ import logging
 
 import numpy as np
 import pytest
-from reference import check_against_dense, circle, kernel_matrix
+from reference import check_against_dense, circle
 
-from dmapdist import diffusion_map
+from dmapdist import diffusion_map, transform
 from dmapdist.pipeline import costs, landmarks_fit
 
 
@@ -22,8 +22,17 @@ def test_few_landmarks_stand_in_for_all_samples():
     check_against_dense(result, points)
     assert result.attrs["landmark_count"] == result.sizes["landmark"] < 400
     assert result.attrs["audit_rate_difference"] <= 1e-4
-    sums = kernel_matrix(points, result.landmark_points, 0.05) @ result.landmark_charges.values
-    np.testing.assert_allclose(sums[:, 2:] / sums[:, :1] / result.eigenvalue.values, result.eigenvector, atol=2e-3)
+
+
+def test_transform_needs_only_the_landmarks_near_the_data():
+    result, new = diffusion_map(curve(2500), epsilon=0.05, method="landmarks"), curve(3000)[2400:]
+    new[-1] += 0.5
+    exact = transform(result.drop_dims("landmark"), new)
+    np.testing.assert_allclose(transform(result, new).eigenvector, exact.eigenvector, atol=1e-3)
+    without_samples = result.assign(points=result.points * 0).sel(mode=[2, 5])
+    np.testing.assert_allclose(
+        transform(without_samples, new[:-1]).eigenvector, exact.eigenvector[:-1, [1, 4]], atol=1e-3
+    )
 
 
 def test_rank_grows_until_the_audit_passes(monkeypatch, caplog):

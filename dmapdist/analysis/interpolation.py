@@ -10,6 +10,7 @@ from dask.tokenize import tokenize
 
 from dmapdist.analysis.answers import Answer, Rows, Spec
 from dmapdist.analysis.fitted import Fitted, Frame, Result, Values
+from dmapdist.analysis.on_landmarks import stored_charges
 from dmapdist.analysis.session import Client, Output, Session, open_session
 from dmapdist.analysis.smoothing import Smoothed
 from dmapdist.analysis.stepping import Stepper
@@ -62,6 +63,7 @@ class Interpolation:
         magnified: float = 1.0,
         first_row: int = 0,
         whole_rows: bool = False,
+        charges: tuple[Array, Array] | None = None,
     ) -> None:
         """``make`` gets a piece, a batch, and their results from ``first_row`` on. See also ``Stepper.step``."""
         wanted = [slice(min(max(piece.start, first_row), piece.stop), piece.stop) for piece in self.pieces]
@@ -72,6 +74,7 @@ class Interpolation:
                 for wave in self._stepper.step(
                     values(columns), width, self._queries.table, wanted,
                     at_samples=at_samples(columns) if at_samples else None, magnified=magnified, slopes=self._slopes,
+                    charges=charges if len(self.batches) == 1 else None,
                 ):  # fmt: skip
                     calls = [(whole[rows.stop], whole[rows.stop], columns, state) for rows, state in wave]
                     answer.put(make, calls, slice(None) if whole_rows else columns)
@@ -131,7 +134,7 @@ def transform(
         interpolation.fill(
             answer, before_step(session), partial(_modes, old, done),
             at_samples=partial(Stored, session.table("eigenvector").array, None),
-            magnified=1 / np.abs(fitted.eigenvalues).min(), first_row=done,
+            magnified=1 / np.abs(fitted.eigenvalues).min(), first_row=done, charges=stored_charges(fitted),
         )  # fmt: skip
         return answer.finish(fitted.labels("mode"), attributes)
 

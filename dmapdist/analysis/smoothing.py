@@ -1,6 +1,6 @@
 """One step of the chain from any point: (Pf)(x) = K[uf](x) / (Ku)(x), for f known on the samples.
 
-Each point takes the first way that is accurate for it: the lattice, then tiles, then exact sums that are
+Each point takes the first way that is accurate for it: the lattice or landmarks, then tiles, then exact sums that are
 rescaled so that they cannot underflow.
 """
 
@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from dmapdist.analysis.on_landmarks import OnLandmarks
 from dmapdist.analysis.on_lattice import Covering, OnLattice
 from dmapdist.analysis.session import Session
 from dmapdist.analysis.tables import Table, waves
@@ -74,7 +75,9 @@ class Smoother:
         width: int,
         accuracy: float,
         slopes: bool,
+        landmarks: Handle = None,
     ) -> None:
+        self._landmarks = landmarks
         self._session, self._values, self._width, self._slopes = session, values, width, slopes
         self._kernel, self._accuracy = tile_kernel(session, accuracy), accuracy
         self._covering = lattice and lattice.covering
@@ -87,7 +90,7 @@ class Smoother:
         runner = self._session.runner
         shape = (self._width, 1 + len(self._kernel.period)) if self._slopes else (self._width,)
         for wave in waves(pieces, runner.threads):
-            shared = queries, shape, self._kernel.period, self._covering, self._field
+            shared = queries, shape, self._kernel.period, self._covering, self._field, self._landmarks
             states = runner.map(_start, [(piece, *shared) for piece in wave])
             for exact in (False, True):
                 counts = runner.gather(runner.map(_count_waiting, [(state,) for state in states]))
@@ -152,7 +155,13 @@ def _make_field(covering: Covering, measure: Array, slopes: bool) -> Field:
 
 
 def _start(
-    piece: slice, queries: Table, shape: tuple[int, ...], period: Array, covering: Covering | None, field: Field
+    piece: slice,
+    queries: Table,
+    shape: tuple[int, ...],
+    period: Array,
+    covering: Covering | None,
+    field: Field,
+    landmarks: OnLandmarks | None,
 ) -> Smoothed:
     points = queries[piece]
     values, waiting = np.zeros((len(points), *shape)), np.ones(len(points), bool)
@@ -167,7 +176,11 @@ def _start(
     rows = np.flatnonzero(waiting)
     points = wrap(points[rows], period)
     order = compact_order(points)
-    return Smoothed(values, np.zeros(len(values), bool), rows[order], points[order])
+    rows, points = rows[order], points[order]
+    if landmarks and len(rows):
+        near, modes = landmarks.modes(points)
+        values[rows[near]], rows, points = modes, rows[~near], points[~near]
+    return Smoothed(values, np.zeros(len(values), bool), rows, points)
 
 
 def _count_waiting(state: Smoothed) -> int:

@@ -5,11 +5,14 @@ from collections.abc import Iterator
 import numpy as np
 
 from dmapdist.analysis.graphs import radial_formula
+from dmapdist.analysis.on_landmarks import OnLandmarks, open_landmarks
 from dmapdist.analysis.on_lattice import open_lattice
 from dmapdist.analysis.on_neighbours import OnNeighbours
 from dmapdist.analysis.session import Session
 from dmapdist.analysis.smoothing import Smoother
-from dmapdist.analysis.tables import Table
+from dmapdist.analysis.tables import Stored, Table
+from dmapdist.arrays import Array
+from dmapdist.kernels.gaussian import Gaussian
 from dmapdist.operators.runner import Handle
 
 
@@ -33,14 +36,23 @@ class Stepper:
         at_samples: Table | None = None,
         magnified: float = 1.0,
         slopes: bool = False,
+        charges: tuple[Array, Array] | None = None,
     ) -> Iterator[list[tuple[slice, Handle]]]:
         """A ``Smoothed`` for each piece of the queries, a few at a time. Their errors may be ``magnified`` later.
 
         The adaptive kernel jumps at a sample, so there it takes the answer from ``at_samples``, or from ``values``.
+        ``charges`` are landmarks that stand in for the samples and these values.
         """
         if self._neighbours:
             return self._neighbours.smooth(values, at_samples or values, width, queries, pieces)
         accuracy = self._session.fitted.tol / (10 * magnified)
-        return Smoother(self._session, self._lattice, self._formula, values, width, accuracy, slopes).at(
-            queries, pieces
-        )
+        session, landmarks = self._session, None
+        if charges and not self._lattice:
+            kernel = Gaussian(session.fitted.epsilon, session.fitted.period, accuracy * 1e-7, 1e-10)
+            landmarks = session.task(_open_landmarks, kernel, *map(session.share, charges))
+        smoother = Smoother(session, self._lattice, self._formula, values, width, accuracy, slopes, landmarks)
+        return smoother.at(queries, pieces)
+
+
+def _open_landmarks(kernel: Gaussian, points: Stored, charges: Stored) -> OnLandmarks:
+    return open_landmarks(kernel, *(table[slice(0, table.shape[0])] for table in (points, charges)))

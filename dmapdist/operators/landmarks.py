@@ -25,6 +25,8 @@ from dmapdist.solvers.space import InMemory
 
 PATCH_RADIUS = 2.5
 """In units of √ε. Wider patches need fewer landmarks in all, but more for each sample."""
+FAR_SHARE = 0.05
+"""Landmarks interpolate well where the weight is. A point with less than this share of the usual Ku is far."""
 _LEAST_TILES, _MOST_TILES = 4, 64
 
 

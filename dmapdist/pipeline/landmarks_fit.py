@@ -6,11 +6,11 @@ from functools import partial
 import numpy as np
 
 from dmapdist.arrays import Array
-from dmapdist.errors import ConvergenceError
+from dmapdist.errors import BandwidthError, ConvergenceError
 from dmapdist.kernels.blockwise import scale_rows
 from dmapdist.kernels.gaussian import Gaussian, scaled_rows
 from dmapdist.kernels.tiling import Tiles
-from dmapdist.operators.landmarks import Core, Landmarks, Rank, build_landmarks, small_problem
+from dmapdist.operators.landmarks import FAR_SHARE, Core, Landmarks, Rank, build_landmarks, small_problem
 from dmapdist.operators.partitioned import Parts
 from dmapdist.pipeline.audit import Audit, AuditMiss, check_agreement, choose_rows
 from dmapdist.pipeline.blocks_fit import BlockRounds, GaussianRounds, far_sums
@@ -31,8 +31,6 @@ _LEAST_GAP = 1e-5
 _MOST_SMALL_PRODUCTS = 300
 # A higher rank is tried while it costs less than this share of the exact solve.
 _SHARE_OF_EXACT = 0.3
-# Landmarks interpolate well where the weight is. A sample with less Ku than this share of the usual is far.
-_FAR_SHARE = 0.05
 
 
 class Unaffordable(ConvergenceError):
@@ -85,6 +83,10 @@ def fit_landmarks(job: Job, epsilon: float, cost: Cost, affordable: float) -> Fi
             if earlier is not None:
                 return _publishable(rounds, markov, modes, earlier)
             earlier = modes.gaps
+        except BandwidthError:
+            if not operator.unexplained:
+                raise
+            earlier = None
         except NotPositiveError:
             earlier = None
         except AuditMiss as miss:
@@ -92,6 +94,8 @@ def fit_landmarks(job: Job, epsilon: float, cost: Cost, affordable: float) -> Fi
             earlier = modes.gaps
         except ConvergenceError:  # the exact solver has a preconditioner, and reports its own failure
             break
+        if operator.unexplained:  # samples that the landmarks fail to explain look like strays
+            rounds.strays = Strays(job, epsilon)
         # Where the limit binds, the data is noisy and the next level will use all that it is allowed.
         growth = 1.5 + (_RANK_GROWTH - 1.5) * operator.unexplained / job.survey.count
         work = landmark_work(job, growth * operator.entries, growth**2 * operator.core_entries)
@@ -105,7 +109,7 @@ def fit_landmarks(job: Job, epsilon: float, cost: Cost, affordable: float) -> Fi
     if exact_work > affordable:
         raise Unaffordable("landmarks do not capture the data, and exact products would take too long")
     log.info("landmarks: not within tol, so they become the start for exact products")
-    exact = BlockRounds(job, rounds.layout, cost, rounds.strays, epsilon, u=rounds.u, vectors=rounds.vectors)
+    exact = BlockRounds(job, rounds.layout, cost, Strays(job, epsilon), epsilon, u=rounds.u, vectors=rounds.vectors)
     fit = exact.fit()
     # The exact finish is part of the named method. Left to itself, the plan has simply ended on blocks.
     return replace(
@@ -123,7 +127,7 @@ def _publishable(rounds: _LandmarkRounds, markov: Markov, modes: Modes, earlier:
     check_agreement(disagreement, tol)
     job.check_eigenvalues(rounds.epsilon, modes.gaps)
 
-    least = _FAR_SHARE * sum(space.collect(_mean_degree, markov.weights, markov.scaling.v))
+    least = FAR_SHARE * sum(space.collect(_mean_degree, markov.weights, markov.scaling.v))
     columns = make_columns(job, layout, markov, modes, partial(far_sums, layout, rounds.kernel, least))
     with stage("cross-check"):
         candidates = space.collect(_candidates, layout.tiles, markov.weights, markov.scaling.v, columns)
