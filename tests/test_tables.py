@@ -96,6 +96,8 @@ UNCLEAR = [
     ("site,x\nOslo,broken\nRome,1.5\nBern,2.5\n", "Line 1 or line 2 "),
     (table("x,x"), "called 'x'"),
     (table("q,x,y", "{i},{0},{1}"), "'q' .* equal steps"),
+    (table(",y"), "has no heading"),
+    ("secs,x\n" + "".join(f"{i * i},{i % 3}.5\n" for i in range(30)), "'secs' .* only ever rises"),
     (table("x,weight"), "weight or a coordinate"),
     ("x\ty\n1,234\t2,500\n7,100\t3,250\n", "decimals or thousands"),
     ("x\n1,5\n2,25\n7,1\n", "one with decimal commas"),

@@ -4,7 +4,6 @@ import logging
 import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -137,18 +136,14 @@ def _choose_features(head: pd.DataFrame, request: Request, named: bool) -> list[
     if not features:
         raise InputError(f"No column of {request.name} holds coordinates. It has: {listed(head)}. {_CHOOSE}.")
     for name in features if len(features) > 1 and not request.like else ():
-        if _counts_evenly(column_values(head[name])):
+        if doubt := _doubt(name, column_values(head[name])):
             raise InputError(
-                f"The column {name!r} of {request.name} rises in equal steps, like a time or an index. "
+                f"The column {name!r} of {request.name} {doubt}, like a time or an index. "
                 f"{_CHOOSE}, or set it aside with time= or labels= (--time, --labels)."
             )
     aside = [name for name in free if name not in features]
     if aside:
-        # Leaving out numbers or an empty column may surprise; leaving out text or a time does not.
-        surprising = any(
-            (head[name].dtype.kind in "iuf" and not is_time_name(name)) or (head[name].astype(str) == "").all()
-            for name in aside
-        )
+        surprising = any(_may_be_missed(head[name], name) for name in aside)
         level = logging.WARNING if surprising else logging.INFO
         _log.log(level, "Coordinates: %s. Kept as labels: %s. %s to differ.", listed(features), listed(aside), _CHOOSE)
     return features
@@ -171,7 +166,18 @@ def _is_coordinate(column: pd.Series, name: str, table: str) -> bool:
     return not (_COUNTER.fullmatch(name) and np.all(np.nan_to_num(values) % 1 == 0))
 
 
-def _counts_evenly(values: Any) -> bool:
+def _doubt(name: str, values: Array) -> str | None:
+    if name == "Unnamed: 0":
+        return "has no heading"
     advances = np.diff(values.astype(np.float64))
     usual = np.median(advances) if len(advances) >= 4 else 0
-    return bool(usual > 0 and np.mean(np.abs(advances - usual) < 0.02 * usual) >= 0.8)
+    if usual > 0 and np.mean(np.abs(advances - usual) < 0.02 * usual) >= 0.8:
+        return "rises in equal steps"
+    return "only ever rises" if len(advances) >= 20 and (advances > 0).all() else None
+
+
+def _may_be_missed(column: pd.Series, name: str) -> bool:
+    """Nobody expects text or the rows' time to be a coordinate."""
+    if column.dtype.kind in "biuf":
+        return not (is_time_name(name) and np.mean(np.diff(column_values(column), prepend=-np.inf) > 0) > 0.9)
+    return bool((column.astype(str) == "").all())
