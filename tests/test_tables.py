@@ -67,7 +67,7 @@ def test_a_table_as_people_save_it(read, form):
     assert points.recipe.names.tolist() == ["x", "y"]
 
 
-@pytest.mark.parametrize("header", ["", "0,1"])
+@pytest.mark.parametrize("header", ["", "0,1", "9000.5,9010.5", "@ title"])
 def test_no_names(read, header):
     np.testing.assert_array_equal(read(table(header)).values, VALUES)
 

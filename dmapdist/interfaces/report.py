@@ -33,6 +33,7 @@ td { overflow-wrap: anywhere } th { font-weight: 600; white-space: nowrap }
 
 def render_report(result: xr.Dataset, title: str = "result") -> str:
     """The pictures, the settings, the choices made and the audit."""
+    sections = [_section(table) for table in summarise(result)]
     pictures: dict[str, Callable[..., Any]] = {
         "The spectrum. A gap after a few small rates means a few slow processes or clusters.": plots.spectrum
     }
@@ -43,7 +44,7 @@ def render_report(result: xr.Dataset, title: str = "result") -> str:
     pictures["The solvers' convergence."] = plots.convergence
     figures = [_figure(partial(draw, result), caption) for caption, draw in pictures.items()]
     heading = escape(f"Diffusion map: {title}")
-    body = "\n".join([*figures, *map(_section, summarise(result))])
+    body = "\n".join([*figures, *sections])
     head = f"{OPENING}{_HEAD}<title>{heading}</title></head>"
     return f"{head}<body><h1>{heading}</h1><main>\n{body}\n</main></body></html>\n"
 

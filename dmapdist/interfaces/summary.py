@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import xarray as xr
 
+from dmapdist.errors import InputError
 from dmapdist.storage.matching import listed
 from dmapdist.storage.recipe import Recipe
 
@@ -21,6 +22,8 @@ class Table(NamedTuple):
 
 def summarise(result: xr.Dataset) -> list[Table]:
     """Every attribute appears somewhere, whichever method wrote it."""
+    if "rate" not in result:
+        raise InputError("This holds the output of an analysis, not a fit. Open it with xarray.")
     left = {name: value for name, value in result.attrs.items() if name not in _SHOWN_ELSEWHERE}
 
     def take(names: Any) -> list[tuple[str, ...]]:

@@ -17,6 +17,8 @@ from dmapdist.storage.views import Delayed, keep_ranges, map_rows
 
 def check_recipe(points: Points, recipe: Recipe) -> None:
     """Refuse what cannot work, before any pass over the data."""
+    if recipe.standardize and not points.count:
+        raise InputError("There are no samples to standardise.")
     if recipe.pca is not None:
         if any(points.period or ()):
             raise SettingsError("pca cannot mix periodic features. Use their sines and cosines, or leave pca out.")

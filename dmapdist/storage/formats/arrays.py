@@ -92,7 +92,7 @@ def only_candidate(group: Mapping[Any, Any], name: str) -> str:
         return "points"
     bounds = {str(getattr(group[key], "attrs", {}).get("bounds")) for key in getattr(group, "coords", ())}
     keys = [str(key) for key in group if key not in bounds and not str(key).endswith(("_bnds", "_bounds"))]
-    numeric = {key: group[key] for key in keys if group[key].dtype.kind in "biuf"}
+    numeric = {key: group[key] for key in keys if np.dtype(getattr(group[key], "dtype", object)).kind in "biuf"}
     tables = [key for key, array in numeric.items() if len(array.shape) >= 2]
     # A mask or the cells' areas is not a series of samples.
     series = [key for key, array in numeric.items() if _time_dim(array)]

@@ -1,6 +1,8 @@
 """CSV, TSV and columns of text, parsed by Arrow a block at a time."""
 
+import itertools
 import re
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Any
@@ -18,20 +20,25 @@ from dmapdist.storage.formats.text import text_blocks
 from dmapdist.storage.locations import Location
 
 _HEAD_SIZE = 2**18
+_FEWEST_LINES = 8
 _LAYOUT_LINES = 200
 _NUMBER = r"^-?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?$"
 _SUMMARY = re.compile(r"((grand |sub)?totals?|sum|summe|mean|average)\W*", re.IGNORECASE)
 
 
 def read_head(location: Location, request: Request) -> list[str]:
-    return next(text_blocks(location, request, _HEAD_SIZE), "").removesuffix("\n").split("\n")
+    head = ""
+    for block in itertools.islice(text_blocks(location, request, _HEAD_SIZE), _FEWEST_LINES):
+        if (head := head + block).count("\n") >= _FEWEST_LINES:
+            break
+    return head.removesuffix("\n").split("\n")
 
 
 def read_delimited(location: Location, lines: list[str], request: Request) -> Opened:
     table = _Table(location, lines, request)
     names = table.layout.names
     if len(set(names)) < len(names):
-        raise InputError(f"Several columns of {request.name} are called {max(names, key=names.count)!r}.")
+        raise InputError(f"Several columns of {request.name} are called {Counter(names).most_common(1)[0][0]!r}.")
     cells = table.cells("\n".join(lines[table.layout.skip :][:HEAD_ROWS]), table.layout.skip)
     # Spreadsheets save the blank columns around a table too.
     used = [name for name in names if not name.startswith("Unnamed") or any(cells[name].to_pylist())]

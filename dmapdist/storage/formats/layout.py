@@ -1,10 +1,12 @@
 """Work out from a text table's first lines where its header is and how it writes numbers."""
 
 import csv
-import itertools
+import logging
 import re
 from collections import Counter
 from dataclasses import dataclass
+
+import numpy as np
 
 from dmapdist.errors import InputError
 from dmapdist.storage.formats.request import Request
@@ -53,6 +55,9 @@ def find_layout(lines: list[str], request: Request) -> Layout:
     header, last = _find_header(above, numeric, rows[data[0]], request.name)
     if header is None and len(data) > 2 and _numbers_the_columns([[rows[line][c] for c in numeric] for line in data]):
         last = data.pop(0)
+        logging.getLogger("dmapdist").warning(
+            "Taking the numbers on line %d of %s as its header.", last + 1, request.name
+        )
         header = [cell or f"Unnamed: {i}" for i, cell in enumerate(rows[last])]
     skip = data[0] if last is None else last + 1
     names = [str(i) for i in range(width)] if header is None else header
@@ -122,12 +127,19 @@ def _rows(lines: list[str], delimiter: str, name: str) -> dict[int, list[str]]:
 
 
 def _numbers_the_columns(rows: list[list[str]]) -> bool:
-    """A header such as 0,1,2 or 2019,2020, over data that are not whole numbers."""
-    first = [int(cell) for cell in rows[0] if cell.isdecimal()]
+    """The first row is a header of numbers: pandas's 0,1,2, or years or wavelengths that lie far from the data."""
     # The unnamed index of a frame that pandas saved leaves a blank in front.
-    whole = len(first) == len(rows[0]) - (rows[0][0] == "")
-    counts = whole and all(later == earlier + 1 for earlier, later in itertools.pairwise(first))
-    return counts and all(not all(cell.lstrip("-").isdecimal() for cell in row) for row in rows[1:])
+    indexed = rows[0][0] == ""
+    first, *others = (row[indexed:] for row in rows)
+    if first == [str(i) for i in range(len(first))]:
+        return indexed or len(first) > 2 or not any(all(cell.lstrip("-").isdecimal() for cell in row) for row in others)
+    try:
+        table = np.array([[cell.replace(",", ".") for cell in row] for row in (first, *others)], float)
+    except ValueError:
+        return False
+    low, high = table[1:].min(axis=0), table[1:].max(axis=0)
+    far = np.abs(table[0] - (low + high) / 2) > 3 * (high - low)
+    return len(others) >= 5 and len(first) > 1 and far.all() and abs(np.sign(np.diff(table[0])).sum()) == len(first) - 1
 
 
 def _find_header(
@@ -163,6 +175,8 @@ def _find_header(
 
 def _as_header(cells: list[str], first: list[str]) -> list[str] | None:
     width = len(first)
+    if cells[0].startswith("@"):  # a plotting command of GROMACS
+        return None
     # numpy.savetxt writes its header as a comment.
     cells = cells[1:] if cells[0] == "#" and len(cells) > width else [cells[0].removeprefix("# "), *cells[1:]]
     if len(cells) == width - 1:

@@ -76,7 +76,7 @@ def read_table(head: pd.DataFrame, batches: Batches, request: Request, named: bo
     order = [name for name in head if is_time_name(name) or name == "trajectory" or head[name].dtype.kind == "M"]
     hinted = [name for name in (request.like.reading.values() if request.like else ()) if name in list(head)]
     asked = list(dict.fromkeys([*request.labels, *request.weights, *order, *hinted]))
-    unasked = [] if request.columns else [name for name in head if name not in {*features, *asked}]
+    unasked = [] if request.columns else list(head.columns.difference([*features, *asked], sort=False))
     _require_columns(head, [*features, *asked], request.name)
 
     values, beside = Spool(), {name: Spool() for name in asked + unasked}
@@ -141,7 +141,7 @@ def _choose_features(head: pd.DataFrame, request: Request, named: bool) -> list[
                 f"The column {name!r} of {request.name} {doubt}, like a time or an index. "
                 f"{_CHOOSE}, or set it aside with time= or labels= (--time, --labels)."
             )
-    aside = [name for name in free if name not in features]
+    aside = list(pd.Index(free).difference(features, sort=False))
     if aside:
         surprising = any(_may_be_missed(head[name], name) for name in aside)
         level = logging.WARNING if surprising else logging.INFO

@@ -2,6 +2,7 @@
 
 import zlib
 from collections.abc import Iterator
+from gzip import BadGzipFile
 
 from dmapdist.errors import InputError, SettingsError
 from dmapdist.storage.formats.request import Request
@@ -28,5 +29,5 @@ def text_blocks(location: Location, request: Request, size: int = 2**22) -> Iter
         ) from error
     except LookupError as error:
         raise SettingsError(f"encoding={request.encoding!r} is not known.") from error
-    except (EOFError, zlib.error) as error:
+    except (EOFError, zlib.error, BadGzipFile) as error:
         raise InputError(f"{request.name} is damaged: {error}") from error
