@@ -10,7 +10,7 @@ from scipy.sparse.linalg import LinearOperator, eigsh
 
 from benchmarks.harness import CORES, fit, folder, peak_memory, real_data, report, sphere, store_points, timed
 from benchmarks.peers import outcome, run_tool, subspace_error
-from benchmarks.spectra import PROBLEMS, uneven_torus, uniform
+from benchmarks.spectra import PROBLEMS, harmonics, uneven_torus, uniform
 from dmapdist import Resources
 
 EPSILON, MODES = 0.02, 8
@@ -68,8 +68,7 @@ def bench_peers() -> None:
     """default settings on the sphere, with the error in eight harmonics; peers stop at 12 times our time"""
     for count, peers in ((10**5, ("sklearn", "scanpy", "pydiffmap", "datafold")), (10**6, ("sklearn", "scanpy"))):
         points = sphere(count)
-        x, y, z = points.T
-        exact = np.column_stack([x, y, z, x * y, y * z, z * x, x * x - y * y, 3 * z * z - 1])
+        exact = harmonics(points)
         ours = run_tool("dmapdist", points, n_modes=MODES, warm_up={"method": "grid"})
         runs = {name: run_tool(name, points, 12 * ours["seconds"], n_modes=MODES) for name in ("sklearn_amg", *peers)}
         for name, run in ({"dmapdist": ours} | runs).items():

@@ -74,15 +74,17 @@ def folder() -> Iterator[Path]:
 
 @contextmanager
 def workers(count: int, memory: str) -> Iterator[Client]:
-    """A local cluster whose workers have imported the package and loaded its compiled kernels."""
+    """A local cluster whose workers have imported the package and started numba."""
     with local_cluster(count, memory) as cluster, Client(cluster, set_as_default=False) as client:
         client.run(_warm_up)
         yield client
 
 
 def _warm_up() -> None:
-    from dmapdist.kernels import gaussian  # noqa: F401
-    from dmapdist.pipeline import fit  # noqa: F401
+    import dmapdist.pipeline.fit  # noqa: F401
+    from dmapdist.kernels.tiling import sort_into_tiles
+
+    sort_into_tiles(sphere(9))
 
 
 def real_data(name: str) -> Any:

@@ -70,6 +70,12 @@ def circle(count: int, seed: int) -> np.ndarray:
     return np.hstack([np.cos(angles), np.sin(angles)])
 
 
+def harmonics(points: np.ndarray) -> np.ndarray:
+    """The sphere's first eight modes."""
+    x, y, z = points.T
+    return np.column_stack([x, y, z, x * y, y * z, z * x, x * x - y * y, 3 * z * z - 1])
+
+
 def _von_mises_rates(concentration: float) -> np.ndarray:
     return line_rates(lambda x: np.exp(concentration * np.cos(x)), 0, 2 * np.pi, True)
 
