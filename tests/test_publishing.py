@@ -89,6 +89,12 @@ def test_only_a_result_is_replaced(folder):
     assert (folder / "out.zarr").children() == ["notes.txt"]
 
 
+@pytest.mark.parametrize(("url", "message"), [("s3://bucket", "inside it"), ("s3://absent/out.zarr", "Cannot write")])
+def test_unusable_buckets(s3, url, message):
+    with pytest.raises(SettingsError, match=message):
+        diffusion_map(POINTS, output=url, resources=Resources(storage_options=s3))
+
+
 def test_second_run_on_one_output_is_turned_away(folder, job):
     outcomes = []
     with at_step("survey: done", lambda: outcomes.append(Process("run", "--config", job).wait())):

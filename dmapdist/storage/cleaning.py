@@ -4,13 +4,13 @@ from collections.abc import Iterator
 
 from dmapdist.storage.locations import Location
 from dmapdist.storage.publish import claim_output
-from dmapdist.storage.workspace import SUFFIX, workspace_of
+from dmapdist.storage.workspace import SUFFIX, existing_workspace
 
 
 def find_workspaces(place: Location) -> Iterator[Location]:
     """Those of an output, or those directly inside a folder."""
-    own = place if place.name.endswith(SUFFIX) else workspace_of(place)
-    if own.exists():
+    own = place if place.name.endswith(SUFFIX) else existing_workspace(place)
+    if own and own.exists():
         yield own
     yield from (place / name for name in place.children() if name.endswith(SUFFIX))
 

@@ -46,6 +46,11 @@ class Location:
         return self.filesystem.exists(self.path)
 
     @property
+    def is_bucket(self) -> bool:
+        """Its siblings would be other buckets, which may be other people's."""
+        return not self.is_local and "/" not in self.path.rstrip("/")
+
+    @property
     def name(self) -> str:
         return posixpath.basename(self.path)
 

@@ -18,7 +18,7 @@ from dataclasses import dataclass
 
 import psutil
 
-from dmapdist.errors import BusyError
+from dmapdist.errors import BusyError, SettingsError
 from dmapdist.progress import log
 from dmapdist.storage.locations import Location
 
@@ -104,7 +104,10 @@ def _acquire(folder: Location) -> Lock:
 def _create_exclusively(lock: Lock) -> None:
     target = lock.file
     if not target.is_local:
-        target.filesystem.pipe_file(target.path, lock.content, mode="create")
+        try:
+            target.filesystem.pipe_file(target.path, lock.content, mode="create")
+        except FileNotFoundError as error:
+            raise SettingsError(f"Cannot write to {lock.folder}: {error}") from error
         return
     lock.folder.make_folder()
     try:

@@ -15,7 +15,7 @@ from dmapdist.arrays import Array
 from dmapdist.errors import InputError
 from dmapdist.storage.locations import Location
 from dmapdist.storage.schema import FORMAT_VERSION, make_variable
-from dmapdist.storage.workspace import read_commit, workspace_of
+from dmapdist.storage.workspace import existing_workspace, read_commit
 
 _CHUNK_ROWS = 2**19
 DATED_FORMAT = "%Y-%m-%dT%H%M%SZ.zarr"
@@ -122,13 +122,14 @@ class _WholeResult(WrapperStore):
 def _find_result(output: Location) -> Location:
     if is_result(output):
         return output
-    # A replacement that is under way, or was cut short, has its whole result still in the workspace.
-    if (commit := read_commit(workspace_of(output))) and is_result(commit.draft):
-        return commit.draft
-    if is_result(output):
-        return output
     if dated := dated_results(output):
         return dated[-1]
+    # A replacement that is under way, or was cut short, has its whole result still in the workspace.
+    workspace = existing_workspace(output)
+    if workspace and (commit := read_commit(workspace)) and is_result(commit.draft):
+        return commit.draft
+    if is_result(output):  # the replacement has just ended
+        return output
     raise InputError(f"{output} {'is not a complete dmapdist result' if output.exists() else 'does not exist'}.")
 
 

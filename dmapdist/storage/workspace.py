@@ -11,13 +11,14 @@
 """
 
 import json
+import os
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from dmapdist.errors import BandwidthError, ConvergenceError
+from dmapdist.errors import BandwidthError, ConvergenceError, SettingsError
 from dmapdist.storage.locations import Location
 from dmapdist.storage.lock import Lock, is_lock_file, locked
 
@@ -62,7 +63,14 @@ class Workspace:
 
 
 def workspace_of(output: Location) -> Location:
+    if output.is_bucket or (output.is_local and os.path.ismount(output.path)):
+        raise SettingsError(f"{output} is a whole bucket or disk. Name a place inside it, such as {output}/modes.zarr.")
     return output.sibling(SUFFIX)
+
+
+def existing_workspace(output: Location) -> Location | None:
+    folder = output.sibling(SUFFIX)
+    return folder if not output.is_bucket and folder.exists() else None
 
 
 def read_commit(folder: Location) -> Commit | None:
