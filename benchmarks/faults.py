@@ -17,64 +17,68 @@ import zarr
 from distributed import Client, Security
 
 import dmapdist
-from benchmarks.harness import fit, folder, report, sphere, timed, workers
+from benchmarks.harness import fit, folder, report, sphere, workers
 from dmapdist.jobs import read_job, run_job
 from dmapdist.storage.locations import Location
 from tests import faults
 
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 SIDES = [3.0, 1.7]
+METHODS = ["blocks", "blocks", "grid"]
+FAULTS = ["worker", "SIGKILL", "SIGKILL", "SIGTERM"]
 
 
 def bench_kills() -> None:
     """Seeded kills of the client or a worker at a random step, while a result is being replaced."""
     first, last = map(int, os.environ.get("SEEDS", "0:50").split(":"))
-    points = np.random.default_rng(0).random((6000, 2)) * SIDES
-    old = dmapdist.diffusion_map(points[:300], n_modes=2)
+    points = np.random.default_rng(0).random((2000, 2)) * SIDES
     outcomes: Counter[str] = Counter()
     with folder() as home, faults.s3_server() as s3, workers(2, "2GB") as client:
         zarr.create_array(home / "in.zarr", data=points, chunks=(1000, 2))
-        rehearsals = {}
+        old = dmapdist.diffusion_map(points[:300], n_modes=2, output=home / "old.zarr").load()
+        settings = {name: {"n_modes": 3, "epsilon": 0.02, "method": name} for name in ("blocks", "grid")}
+        rehearsals = {name: _rehearse(points, settings[name], home / f"{name}.zarr") for name in settings}
         for seed in range(first, last):
             random = np.random.default_rng(seed)
-            method, on_s3 = str(random.choice(["blocks", "blocks", "grid"])), random.random() < 0.25
-            place = Location.of(f"s3://bucket/{seed}", s3) if on_s3 else Location.of(home / str(seed))
-            settings = {"n_modes": 3, "epsilon": 0.005 if method == "blocks" else 0.02, "method": method}
-            if method not in rehearsals:
-                rehearsals[method] = _rehearse(points, settings, home / f"{method}.zarr")
+            method, fault = (str(random.choice(options)) for options in (METHODS, FAULTS))
+            on_s3, on_cluster = random.random() < 0.2, random.random() < 0.2 or fault == "worker"
             expected, steps = rehearsals[method]
-            output, resources = (place / "out.zarr").url, {"storage_options": place.options}
-            dmapdist.diffusion_map(points[:300], n_modes=2, output=output, resources=dmapdist.Resources(**resources))
+            step = str(random.choice(steps))
+            place = Location.of(f"s3://bucket/{seed}", s3) if on_s3 else Location.of(home / str(seed))
+            output = place / "out.zarr"
+            output.filesystem.put(str(home / "old.zarr"), output.path, recursive=True)
             job = faults.write_job(
-                home / "job.toml", input="in.zarr", output=output, overwrite=True, settings=settings,
-                resources=resources, cluster={"scheduler": client.scheduler.address},
+                home / "job.toml", input="in.zarr", output=output.url, overwrite=True, settings=settings[method],
+                resources={"storage_options": place.options},
+                cluster={"scheduler": client.scheduler.address} if on_cluster else {},
             )  # fmt: skip
 
-            client.wait_for_workers(2)
-            step, fault = str(random.choice(steps)), str(random.choice(["worker", "SIGKILL", "SIGKILL", "SIGTERM"]))
-            address, pid = sorted(client.run(os.getpid).items())[random.integers(2)]
-            sent = {"victim": pid} if fault == "worker" else {"sent": getattr(signal, fault)}
-            seconds, (code, summary) = timed(
-                faults.Process("run", "--config", job, step=step, setup=_set_up, **sent).wait
-            )
+            code, summary = _run_with_fault(job, step, fault, client)
             assert code == {"worker": 0, "SIGKILL": -signal.SIGKILL, "SIGTERM": 75}[fault], (seed, step, code, summary)
-            if fault == "worker":
-                faults.wait_until(lambda address=address: address not in client.nthreads())
-
-            found = dmapdist.open_result(output, storage_options=place.options)
+            found = dmapdist.open_result(output.url, storage_options=place.options)
             survivor = "old" if found.sizes["mode"] == 2 else "new"
             faults.assert_same_answer(found, old if survivor == "old" else expected)
             if code:
                 code, summary = faults.Process("run", "--config", job, setup=_set_up).wait()
             assert code == 0, (seed, step, summary)
-            faults.assert_same_answer(dmapdist.open_result(output, storage_options=place.options), expected)
+            faults.assert_same_answer(dmapdist.open_result(output.url, storage_options=place.options), expected)
             assert place.children() == ["out.zarr"], place.children()
             outcomes.update([fault, "resumed"] if summary["resumed_from"] else [fault])
             report(
-                seed=seed, method=method, s3=on_s3, fault=fault, step=repr(step), seconds=seconds, survivor=survivor,
-                resumed_from=summary["resumed_from"],
+                seed=seed, method=method, s3=on_s3, cluster=on_cluster, fault=fault, step=repr(step),
+                survivor=survivor, resumed_from=summary["resumed_from"],
             )  # fmt: skip
     report(kills=last - first, **outcomes)
+
+
+def _run_with_fault(job: str, step: str, fault: str, client: Client) -> faults.Outcome:
+    if fault != "worker":
+        return faults.Process("run", "--config", job, step=step, setup=_set_up, sent=getattr(signal, fault)).wait()
+    client.wait_for_workers(2)
+    address, pid = min(client.run(os.getpid).items())
+    outcome = faults.Process("run", "--config", job, step=step, setup=_set_up, victim=pid).wait()
+    faults.wait_until(lambda: address not in client.nthreads())
+    return outcome
 
 
 def _rehearse(points: np.ndarray, settings: dict, output: Path) -> tuple:
