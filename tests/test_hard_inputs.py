@@ -79,6 +79,14 @@ def test_keeping_strays_gives_the_literal_operator(method):
     assert not check_and_fit(points, epsilon=0.03, min_cluster_size=1, method=method).isolated.any()
 
 
+def test_modes_hold_at_samples_of_almost_no_weight(method):
+    points = box(1500, [6.0, 0.5])
+    result = diffusion_map(points, epsilon=0.02, weights=np.exp(-5 * points[:, 0].clip(1)), method=method, n_modes=3)
+    vectors = result.eigenvector.values
+    residuals = check_against_dense(result, points).markov @ vectors - result.eigenvalue.values * vectors
+    assert (np.abs(residuals) / np.maximum(np.abs(vectors), 1)).max() < 5e-3
+
+
 def test_duplicates(method):
     points = np.tile(even_circle(20), (500, 1))
     result = diffusion_map(points, n_modes=4, method=method)

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from reference import box, kernel_matrix
 
-from dmapdist.solvers.lanczos import Eigenproblem, lowest_modes
+from dmapdist.solvers.lanczos import Eigenproblem, Targets, lowest_modes
 from dmapdist.solvers.multigrid import build_multigrid, laplacian
 from dmapdist.solvers.sinkhorn import normalise
 from dmapdist.solvers.space import InMemory
@@ -20,7 +20,7 @@ def test_lanczos_finds_every_copy(seed, copies, basis_blocks):
     rotation = np.linalg.qr(generator.normal(size=(len(spectrum),) * 2))[0]
     matrix = rotation * spectrum @ rotation.T
     problem = Eigenproblem(InMemory(), matrix.dot, rotation[:, :1])
-    targets = np.full(9, 1e-11), np.full(9, 1e-7)
+    targets = Targets(np.full(9, 1e-11), np.full(9, 1e-7))
     modes = lowest_modes(problem, 9, lambda _: targets, max_products=300, seed=seed, basis_blocks=basis_blocks)
     np.testing.assert_allclose(modes.gaps, spectrum[1:10], atol=1e-11)
     vectors = modes.vectors[:, :9]

@@ -27,6 +27,16 @@ def add_from_groups(block: Array, values: Array, labels: Array, scale: Array) ->
     return result
 
 
+def largest_ratios(block: Array, sizes: Array, least: Array) -> Array:
+    """Per column, the largest |block| / max(|sizes|, least), over the rows where the column ``least`` is positive."""
+    largest = np.zeros(block.shape[1])
+    for start in range(0, len(block), 4096):
+        rows = slice(start, start + 4096)
+        floor = np.where(least[rows] > 0, least[rows], np.inf)
+        largest = np.maximum(largest, (np.abs(block[rows]) / np.maximum(np.abs(sizes[rows]), floor)).max(axis=0))
+    return largest
+
+
 @jit
 def _scale_rows(block: Array, scale: Array, result: Array) -> None:
     for row in range(len(block)):
@@ -49,3 +59,11 @@ def _add_from_groups(values: Array, labels: Array, scale: Array, result: Array) 
         group, factor = np.uint32(labels[row]), scale[row, 0]
         for column in range(result.shape[1] if group < len(values) else 0):
             result[row, column] += factor * values[group, column]
+
+
+@jit
+def scale_both_ways(block: Array, first: int, by_row: Array, by_column: Array, out: Array) -> None:
+    """Fill ``out`` with the block's columns from ``first`` on, scaled."""
+    for row in range(len(out)):
+        for column in range(out.shape[1]):
+            out[row, column] = by_row[row] * by_column[column] * block[row, np.uint64(first + column)]

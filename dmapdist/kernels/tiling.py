@@ -23,7 +23,12 @@ def wrap(points: Array, period: Array) -> Array:
     """Float64 points with each periodic axis brought into [0, period]. A period of 0 is an open axis."""
     wrapped = np.array(points, dtype=np.float64, order="C", copy=True if period.any() else None)
     for axis in np.flatnonzero(period):
-        wrapped[:, axis] %= period[axis]
+        # Data seldom lies more than a period away, and the general remainder is slow.
+        column = wrapped[:, axis]
+        if len(column) and np.abs(column).max() <= period[axis]:
+            column += period[axis] * (column < 0)
+        else:
+            column %= period[axis]
     return wrapped
 
 

@@ -134,10 +134,10 @@ def build_landmarks(space: Partitioned, tiles: Parts, kernel: Gaussian, rank: Ra
     )
 
 
-def small_problem(core: Core, factors: list[list[Array]], potential: Array) -> tuple[Eigenproblem, Callable, Callable]:
+def small_problem(core: Core, factors: list[list[Array]], potential: Array) -> tuple[Eigenproblem, Callable]:
     """Zᵀ G_zz Z, which has the non-zero spectrum of the symmetric form, given the potential of w u.
 
-    Also returns the maps from a potential to its coordinates, and back.
+    Also returns the map from a potential to its coordinates. ``at_samples`` goes back.
     """
     blocks = [block for part in factors for block in part]
     transposed = [block.T for block in blocks]
@@ -149,11 +149,10 @@ def small_problem(core: Core, factors: list[list[Array]], potential: Array) -> t
         return core(_by_patch(blocks, vectors))
 
     null = inward(potential)
-    return (
-        Eigenproblem(InMemory(), lambda block: block - inward(outward(block)), null / np.linalg.norm(null)),
-        inward,
-        outward,
+    problem = Eigenproblem(
+        InMemory(), lambda block: block - inward(outward(block)), null / np.linalg.norm(null), None, outward
     )
+    return problem, inward
 
 
 def _by_patch(blocks: list[Array], values: Array) -> Array:

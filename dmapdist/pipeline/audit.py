@@ -12,6 +12,7 @@ from dmapdist.arrays import Array
 from dmapdist.errors import ConvergenceError
 from dmapdist.kernels.gaussian import merge_scaled_rows
 from dmapdist.progress import log
+from dmapdist.solvers.accuracy import allowed_pointwise
 
 
 class AuditMiss(ConvergenceError):
@@ -33,7 +34,7 @@ def check_agreement(disagreement: float, tol: float) -> None:
 
 def choose_rows(degrees: Array, samples: float) -> Array:
     """Indices into a sample in random order, given Ku there. Each costs a look at every sample."""
-    count = int(np.clip(4e6 / samples, 3, 16))
+    count = int(np.clip(4e6 / samples, 2, 16))
     return np.union1d(np.arange(min(count, len(degrees))), np.argsort(degrees)[:count])
 
 
@@ -53,7 +54,7 @@ class Audit:
         scaling = float(np.abs(shift + np.log(sums[:, 0] / self.degrees)).max())
         residuals = sums[:, 1:] / sums[:, :1] - (1 - self.gaps) * self.vectors
         modes = float((np.abs(residuals) / np.maximum(np.abs(self.vectors), 1)).max())
-        excess = max(scaling / (10 * self.tol), modes / (np.sqrt(self.tol) * max(self.gaps.max(), 0) + 10 * self.tol))
+        excess = max(scaling / (10 * self.tol), modes / (2 * allowed_pointwise(self.gaps, self.tol)))
         summary = f"at {len(sums)} exact rows Ku is off by {scaling:.1e} and P phi - mu phi is {modes:.1e}"
         if not excess <= 1:
             raise AuditMiss(summary, excess)

@@ -96,7 +96,7 @@ class BlockRounds(GaussianRounds):
         """Solve for the modes, again with a more exact kernel if the gaps found call for one."""
         gaps, start, modes = self._expected_gaps(), self.vectors, None
         while True:
-            if self._require(gaps, _amplification(markov)):
+            if self._require(gaps, _amplification(markov), modes is None or modes.settled):
                 markov = self.noted(self._normalise(markov.weights, markov.scaling.u))
             elif modes:
                 return markov, modes
@@ -119,7 +119,7 @@ class BlockRounds(GaussianRounds):
         assert self.operator
         return solve_scaling(self.job, self.layout.space, self.operator, weights, start)
 
-    def _require(self, gaps: Array, amplification: float) -> bool:
+    def _require(self, gaps: Array, amplification: float, may_be_single: bool = True) -> bool:
         """Rebuild the operator unless it is exact enough for these gaps. Returns whether it did.
 
         Dropped entries take at most floor × amplification from a row of P, which moves an eigenvalue by
@@ -127,7 +127,7 @@ class BlockRounds(GaussianRounds):
         """
         tol = self.job.settings.tol
         floor = max(min(allowed_errors(gaps, tol).min(), tol / 10) / (8 * amplification), 1e-280)
-        single = float32_suffices(gaps, tol, *self.job.survey.repetition())
+        single = may_be_single and float32_suffices(gaps, tol, *self.job.survey.repetition())
         if self.operator:
             kernel = self.operator.kernel
             if kernel.floor <= floor and (single or kernel.dtype == np.float64):

@@ -128,7 +128,7 @@ def landmarks_cost(job: Job, epsilon: float) -> Cost:
     patch = max(count * job.profile.share_within(0.8 * PATCH_RADIUS * math.sqrt(epsilon)), 3 * TILE)
     rank = min(_TYPICAL_RANK, patch)
     nodes = count * rank / patch
-    work = 2 * landmark_work(job, count * rank, min(nodes / 2, 40 * rank) * nodes)
+    work = 0.3 + 2.5 * landmark_work(job, count * rank, min(nodes / 2, 40 * rank) * nodes)
     # The pilot is not worth running where even its best case would lose.
     if work < exact and not _suits_landmarks(job, epsilon):
         cost, work = blocks_cost(job, epsilon), work / 2 + 0.75 * exact

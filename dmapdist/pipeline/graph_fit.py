@@ -57,7 +57,7 @@ class GraphRounds(Rounds):
                 problem = Eigenproblem(space, problem.apply, problem.null, _cycle(problem, coarse, markov, dtype))
             modes = solve_modes(job, problem, dtype, start, self.cost.basis_blocks)
             self.lanczos_residuals += modes.history
-            if not single or self._float32_suffices(modes.gaps):
+            if not single or (modes.settled and self._float32_suffices(modes.gaps)):
                 return markov, modes
             single, start = False, modes.vectors
 

@@ -16,12 +16,15 @@ from dmapdist.pipeline.costs import Cost, grid_memory
 from dmapdist.pipeline.error_bars import ErrorBars, block_starts
 from dmapdist.pipeline.grid_passes import FarRows, Reading, Sampling, Spreader
 from dmapdist.pipeline.grid_solve import (
+    K1,
+    KU,
     Normalised,
     diagonalise_grid,
     influence_field,
     make_fields,
     normalise_grid,
     second_opinion,
+    slimmed,
 )
 from dmapdist.pipeline.job import Fit, Job, signs_from_probes
 from dmapdist.pipeline.strays import Holders, Strays, Suspects, gaussian_links
@@ -81,7 +84,7 @@ class _Solver:
                 gone = np.isin(self.suspects.rows, strays.rows)
                 removed = self.suspects.points[gone], self.suspects.weights[gone]
                 self.normalised = self._task(normalise_grid, self.grid, settings, *removed, self.normalised)
-                residuals, total, partition_function = self._fetch(_describe_scaling, self.normalised)
+                residuals, total, partition_function, self.total_mass = self._fetch(_describe_scaling, self.normalised)
                 self.reading = Reading(settings.alpha, total, partition_function, strays.rows, np.zeros(0))
                 self.sinkhorn_residuals += residuals
                 progress.status = f"product {len(residuals)}, residual {residuals[-1]:.1e}"
@@ -127,7 +130,7 @@ class _Solver:
         _, v, vectors = self._values(self.field, audited)
         chosen = choose_rows(1 / v, survey.count)
         audit = Audit(1 / v[chosen], vectors[chosen], self.gaps, tol, disagreement)
-        far, rough = self._far_rows(), self.kernel._replace(floor=max(tol / 1e5, 1e-18))
+        far = self._far_rows()
         influence = error_bars = given = None
         if job.settings.alpha is None:
             earlier = job.untargeted
@@ -135,13 +138,21 @@ class _Solver:
             bricks = spread_job(earlier, self.resolution) if earlier else None
             influence = self._task(influence_field, self.grid, self.normalised, self.field, len(self.gaps), bricks)
             error_bars = ErrorBars(job.labelled, self.kernel.epsilon, self.gaps, self.next_gap)
+        # Whatever lies beyond a row's reach adds less than a tenth of tol to its Ku.
+        images = np.log1p(self.kernel.images).sum()
+        reaches = np.sqrt(
+            2 * self.kernel.epsilon * (images + np.log(np.maximum(10 * self.total_mass * v[chosen] / tol, 2)))
+        )
+        first_mode = 1 + (KU if job.settings.alpha is None else K1)
+        field = self._task(slimmed, self.field, first_mode, len(self.gaps))
+        reading, rows = self.reading._replace(first_mode=first_mode), (audited[chosen], reaches)
         arguments = [
             (
-                self.field,
-                self.reading,
+                field,
+                reading,
                 far.within(piece),
-                rough,
-                audited[chosen],
+                self.kernel,
+                rows,
                 influence,
                 Sampling(block_starts(job.labelled, piece), given),
             )
@@ -231,8 +242,8 @@ def _sizes(grid: Grid) -> tuple[int, int]:
     return len(grid.weights), len(grid.factor.transfer.coordinates)
 
 
-def _describe_scaling(normalised: Normalised) -> tuple[list[float], float, float]:
-    return normalised.scaling.residuals, normalised.total, normalised.partition_function
+def _describe_scaling(normalised: Normalised) -> tuple[list[float], float, float, float]:
+    return normalised.scaling.residuals, normalised.total, normalised.partition_function, normalised.mass.sum()
 
 
 def _describe_modes(modes: Modes) -> tuple[Array, Array, float, list[float]]:

@@ -7,8 +7,10 @@ from typing import NamedTuple
 import numpy as np
 
 from dmapdist.arrays import Array
+from dmapdist.kernels.blockwise import scale_both_ways
 from dmapdist.kernels.gaussian import Gaussian, scaled_rows
 from dmapdist.kernels.lattice import Bricks, Field, Lattice, merge, spread
+from dmapdist.kernels.nearby import nearby_rows
 from dmapdist.kernels.tiling import make_tiles, sort_into_tiles, wrap
 from dmapdist.operators.runner import Handle, Runner
 from dmapdist.pipeline.error_bars import summarise
@@ -23,6 +25,7 @@ from dmapdist.storage.points import Points
 # A sample further than about 2.5 √ε from all weight sees only the kernel's steep tail, which the grid blurs.
 _LEAST_PROXIMITY = 0.04
 _PARTS_PER_MERGE = 4
+_BATCH = 2**14
 
 
 @dataclass(frozen=True)
@@ -64,6 +67,7 @@ class Reading(NamedTuple):
     strays: Array
     factors: Array
     """Per mode; empty for a field without modes."""
+    first_mode: int = FIRST_MODE
 
     def weights(self, rows: Array, given: Array) -> Array:
         weights = normalised(given, self.total_weight)
@@ -76,10 +80,10 @@ class Reading(NamedTuple):
         v = 1 / np.maximum(sums[:, KU], 1e-100)
         return v if self.alpha is None else np.maximum(sums[:, K1], 1e-60) ** -self.alpha, v
 
-    def vectors(self, sums: Array, v: Array) -> Array:
-        vectors = sums[:, FIRST_MODE : FIRST_MODE + len(self.factors)] * v[:, None]
-        vectors *= self.factors
-        return vectors
+    def vectors(self, sums: Array, v: Array, out: Array | None = None) -> Array:
+        out = np.empty((len(sums), len(self.factors))) if out is None else out
+        scale_both_ways(sums, self.first_mode, v, self.factors, out)
+        return out
 
 
 class FarRows(NamedTuple):
@@ -144,12 +148,12 @@ class Sampling(NamedTuple):
 
 def make_rows(
     piece: slice, values: Array, given: Array, field: Field, reading: Reading, far: FarRows,
-    kernel: Gaussian, audited: Array, influence: Field | None, sampling: Sampling,
+    kernel: Gaussian, audited: tuple[Array, Array], influence: Field | None, sampling: Sampling,
 ) -> tuple[Rows, Evidence]:  # fmt: skip
     rows = _read_off(piece, values, given, field, reading)
     weights, scaling, vectors = rows["weight"], rows["scaling"], rows["eigenvector"]
     scaling[far.rows - piece.start], vectors[far.rows - piece.start] = far.scaling, far.eigenvector
-    exact_rows = scaled_rows(kernel, audited, make_tiles(wrap(values, kernel.period)), weights * scaling, vectors)
+    exact_rows = nearby_rows(kernel, *audited, values, weights * scaling, vectors)
     if influence is None:
         return rows, Evidence(exact_rows)
 
@@ -167,17 +171,25 @@ def empty_rows(n_modes: int) -> Rows:
 
 
 def _read_off(piece: slice, values: Array, given: Array, field: Field, reading: Reading) -> Rows:
-    index, sums = field.at(values)
-    index += piece.start
-    weights = reading.weights(index, given)
-    u, v = reading.scalings(sums)
-    return {
-        "weight": weights,
-        "scaling": u,
-        "stationary": weights if reading.alpha is None else weights * u / (v * reading.partition_function),
-        "isolated": np.isin(index, reading.strays) if len(reading.strays) else np.zeros(len(index), bool),
-        "eigenvector": reading.vectors(sums, v),
+    rows = {
+        name: np.empty((len(values), *empty.shape[1:]), empty.dtype)
+        for name, empty in empty_rows(len(reading.factors)).items()
     }
+    rows["weight"] = weights = normalised(given, reading.total_weight)
+    strays = reading.strays[(reading.strays >= piece.start) & (reading.strays < piece.stop)] - piece.start
+    rows["isolated"][:], rows["isolated"][strays], weights[strays] = False, True, 0
+    # Batches that stay in cache, but long enough to visit each node's neighbourhood more than once.
+    step = max(_BATCH, len(field.values) // 2)
+    for start in range(0, len(values), step):
+        batch = slice(start, start + step)
+        sums = field.at(values[batch])[1]
+        u, v = reading.scalings(sums)
+        rows["scaling"][batch] = u
+        rows["stationary"][batch] = weights[batch] * (
+            1 if reading.alpha is None else u / (v * reading.partition_function)
+        )
+        reading.vectors(sums, v, rows["eigenvector"][batch])
+    return rows
 
 
 def _merge(parts: list[Bricks | None]) -> Bricks | None:

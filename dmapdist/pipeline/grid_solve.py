@@ -1,11 +1,12 @@
 """The grid method's solves. Each is one task on one worker, since the grid is small whatever the data."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
 from dmapdist.arrays import Array
-from dmapdist.kernels.lattice import ORDER, Bricks, Field, label_rows, spread
+from dmapdist.kernels.lattice import ORDER, Bricks, Field, label_rows, make_field, spread
 from dmapdist.operators.coarse import make_groups, pilot_on_groups
 from dmapdist.operators.grid import Factor, Grid, Resolution, coarsen
 from dmapdist.operators.partitioned import Partitioned, Parts
@@ -15,7 +16,7 @@ from dmapdist.resources import Resources
 from dmapdist.solvers.accuracy import SMALLEST_EIGENVALUE, allowed_errors, lanczos_targets, sinkhorn_target
 from dmapdist.solvers.graph_modes import SMALL_GAP
 from dmapdist.solvers.influence import influence
-from dmapdist.solvers.lanczos import Eigenproblem, Modes, block_width, lowest_modes
+from dmapdist.solvers.lanczos import Eigenproblem, Modes, Targets, block_width, lowest_modes
 from dmapdist.solvers.sinkhorn import Scaling, normalise
 from dmapdist.solvers.space import InMemory, Product
 
@@ -62,7 +63,10 @@ def diagonalise_grid(
 ) -> Modes:
     problem = _eigenproblem(grid.factor, normalised)
     start, precondition = _pilot(grid.resolution, grid.factor, problem.null, settings.n_modes, memory)
-    problem = Eigenproblem(problem.space, problem.apply, problem.null, precondition)
+    weighted = normalised.weights != 0
+    problem = replace(
+        problem, precondition=precondition, at_samples=lambda block: grid.factor.to_nodes(block) * weighted
+    )
     return _solve(problem, settings, earlier.vectors if earlier else start)
 
 
@@ -87,6 +91,12 @@ def make_fields(grid: Grid, normalised: Normalised, modes: Modes | None) -> Fiel
         smoothed *= np.sqrt(normalised.partition_function / eigenvalues) / np.linalg.norm(smoothed, axis=0).clip(1e-300)
         columns.append(grid.factor.to_nodes(smoothed))
     return grid.field(np.hstack(columns))
+
+
+def slimmed(field: Field, first_mode: int, n_modes: int) -> Field:
+    """With fewer columns before the modes, since the last pass costs by the column."""
+    values = np.hstack([field.values[:, :first_mode], field.values[:, FIRST_MODE : FIRST_MODE + n_modes]])
+    return make_field(field.lattice, field.keys, field.slots, values)
 
 
 def influence_field(grid: Grid, normalised: Normalised, field: Field, n_modes: int, given: Bricks | None) -> Field:
@@ -120,8 +130,13 @@ def _eigenproblem(factor: Factor, normalised: Normalised) -> Eigenproblem:
 
 
 def _solve(problem: Eigenproblem, settings: Settings, start: Array | None, noise: float = 1e-3) -> Modes:
+    def targets(gaps: Array) -> Targets:
+        allowed = lanczos_targets(gaps, settings.tol, np.float64)
+        # The second opinion is about eigenvalues only.
+        return allowed if problem.at_samples else allowed._replace(pointwise=np.inf)
+
     return lowest_modes(
-        problem, settings.n_modes, lambda gaps: lanczos_targets(gaps, settings.tol, np.float64),
+        problem, settings.n_modes, targets,
         max_products=settings.max_products, seed=settings.seed, start=start, noise=noise, basis_blocks=4,
     )  # fmt: skip
 

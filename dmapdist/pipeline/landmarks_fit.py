@@ -146,7 +146,7 @@ def _publishable(rounds: _LandmarkRounds, markov: Markov, modes: Modes, earlier:
 
 def _solve_small(core: Core, factors: list[list[Array]], null: Array, start: Array | None, settings: Settings) -> Modes:
     """Its ``vectors`` are the modes' potentials, scaled so that s E times them is a unit vector."""
-    problem, inward, outward = small_problem(core, factors, null)
+    problem, inward = small_problem(core, factors, null)
     start = None if start is None else inward(start)
     modes = lowest_modes(
         problem, settings.n_modes, lambda gaps: lanczos_targets(np.maximum(gaps, _LEAST_GAP), settings.tol, np.float64),
@@ -155,7 +155,8 @@ def _solve_small(core: Core, factors: list[list[Array]], null: Array, start: Arr
     if len(modes.gaps) < settings.n_modes:
         raise NotPositiveError("There are fewer landmarks than modes.")
     eigenvalues = np.pad(1 - modes.gaps, (0, modes.vectors.shape[1] - settings.n_modes), mode="edge")
-    vectors = outward(modes.vectors) / np.sqrt(eigenvalues.clip(1e-10))
+    assert problem.at_samples
+    vectors = problem.at_samples(modes.vectors) / np.sqrt(eigenvalues.clip(1e-10))
     return replace(modes, vectors=vectors, images=None)
 
 

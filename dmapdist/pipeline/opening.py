@@ -11,9 +11,10 @@ from functools import partial
 from typing import Any
 
 import distributed
+import numpy as np
 from scipy.sparse import csr_array
 
-from dmapdist.errors import InputError
+from dmapdist.errors import InputError, SettingsError
 from dmapdist.operators.runner import Runner, open_runner
 from dmapdist.operators.staging import stage
 from dmapdist.operators.wide import is_wide, keep_distances
@@ -50,6 +51,8 @@ def open_job(
         labelled = runner.survive(lambda: points.resolved(runner.run))
         if settings.kernel_object.metric == "cosine":
             labelled = with_unit_length(labelled)
+        if settings.period is not None and labelled.recipe.projects and not _is_declared(settings, labelled):
+            raise SettingsError("A period cannot be given for scaled or projected features. Scale the others yourself.")
         if settings.period is None:
             settings = replace(settings, period=labelled.period)
         settings.periods(labelled.features)
@@ -99,3 +102,8 @@ def open_scratch(runner: Runner, resources: Resources, workspace: Workspace | No
         except BaseException:
             runner.settle()  # or tasks still running would write after the clean-up
             raise
+
+
+def _is_declared(settings: Settings, points: Points) -> bool:
+    declared = replace(settings, period=points.period)
+    return bool(np.allclose(settings.periods(points.features), declared.periods(points.features), rtol=1e-9, atol=0))

@@ -7,6 +7,7 @@ solvers see, ε drops out.
 import numpy as np
 
 from dmapdist.arrays import Array
+from dmapdist.solvers.lanczos import Targets
 
 SMALLEST_EIGENVALUE = 1e-10
 _ROUNDING = 1e-13
@@ -21,7 +22,12 @@ def allowed_errors(gaps: Array, tol: float) -> Array:
     return np.maximum(tol * -np.log(eigenvalues.min()) * eigenvalues, _ROUNDING)
 
 
-def lanczos_targets(gaps: Array, tol: float, dtype: type[np.floating] | None = None) -> tuple[Array, Array]:
+def allowed_pointwise(gaps: Array, tol: float) -> float:
+    """For |Pφ − μφ| / max(|φ|, 1) at any sample."""
+    return float(np.sqrt(tol) * max(gaps.max(), 0) + 10 * tol)
+
+
+def lanczos_targets(gaps: Array, tol: float, dtype: type[np.floating] | None = None) -> Targets:
     """The eigensolver's share of the error, and the residual that gives vectors good to about √tol.
 
     With a ``dtype``, neither goes below its noise.
@@ -31,7 +37,7 @@ def lanczos_targets(gaps: Array, tol: float, dtype: type[np.floating] | None = N
     # A vector of gap θ has at most √(θ/λ) of a mode of gap λ, so at rounding level it is as good as it can be.
     residuals = np.where(gaps < _ROUNDING, np.maximum(residuals, 1e-8), residuals)
     least_error, least_residual = _NOISE[np.dtype(dtype)] if dtype else (0, 0)
-    return np.maximum(errors, least_error), np.maximum(residuals, least_residual)
+    return Targets(np.maximum(errors, least_error), np.maximum(residuals, least_residual), allowed_pointwise(gaps, tol))
 
 
 def sinkhorn_target(tol: float) -> float:
@@ -44,7 +50,7 @@ def float32_suffices(gaps: Array, tol: float, distinct: float, copies: float, sh
 
     Long sums also lose their smallest terms, which is a bias that no averaging removes.
     """
-    errors, residuals = lanczos_targets(gaps, tol)
+    errors, residuals, _ = lanczos_targets(gaps, tol)
     row_error = _FLOAT32_ROW_ERROR * np.sqrt(min(copies, 256))
     # Rounding is rough, and a rough residual harms a vector less by the square root of the gap.
     smooth_residuals = residuals / np.sqrt(np.clip(100 * gaps.max(), 1e-4, 1))

@@ -8,7 +8,7 @@ from scipy.sparse import csr_array, diags_array
 
 from dmapdist.arrays import Array
 from dmapdist.kernels.graph import compact, multiply
-from dmapdist.solvers.lanczos import Eigenproblem, lowest_modes
+from dmapdist.solvers.lanczos import Eigenproblem, Targets, lowest_modes
 from dmapdist.solvers.multigrid import Multigrid, build_multigrid, laplacian, without_diagonal
 from dmapdist.solvers.space import InMemory
 
@@ -41,6 +41,6 @@ def graph_modes(flows: csr_array, n_modes: int) -> GraphModes:
     return GraphModes(modes.gaps, modes.vectors / root, stationary[:, None], inverse)
 
 
-def _rough_targets(gaps: Array) -> tuple[Array, Array]:
+def _rough_targets(gaps: Array) -> Targets:
     allowed = np.full(len(gaps), max(0.3 * min(gaps.max(), 1 - gaps.max()), 1e-8))
-    return allowed, allowed
+    return Targets(allowed, allowed)

@@ -15,19 +15,27 @@ wanted, so it finds every copy of a repeated eigenvalue.
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 import scipy.linalg
 
 from dmapdist.arrays import Array
 from dmapdist.errors import ConvergenceError
+from dmapdist.kernels.blockwise import largest_ratios
 from dmapdist.solvers.space import Observer, Product, Space, Tall, combine, inner_products, squared_norms
 
 # How far a preconditioner may fall short of L⁻¹ before the error estimate becomes optimistic.
 _PRECONDITIONER_SLACK = 16
 
-Targets = Callable[[Array], tuple[Array, Array]]
-"""From the wanted eigenvalues of L to the error and the residual allowed in each."""
+
+class Targets(NamedTuple):
+    """What is allowed in each wanted mode."""
+
+    error: Array
+    residual: Array
+    pointwise: float = np.inf
+    """The residual at any one sample, relative to the mode's size there or to 1. The norm barely sees light samples."""
 
 
 @dataclass(frozen=True)
@@ -39,6 +47,8 @@ class Eigenproblem:
     null: Tall
     """One column, of the type in which the basis is to be kept."""
     precondition: Product | None = None
+    at_samples: Product | None = None
+    """From vectors to their values at the samples, up to a factor for each, unless they are that already."""
 
 
 @dataclass(frozen=True)
@@ -55,6 +65,8 @@ class Modes:
     """L times ``vectors``."""
     history: list[float]
     """The largest wanted residual after each product."""
+    settled: bool
+    """False if rounding kept some samples from their pointwise target."""
 
 
 def block_width(n_modes: int) -> int:
@@ -65,7 +77,7 @@ def block_width(n_modes: int) -> int:
 def lowest_modes(
     problem: Eigenproblem,
     n_modes: int,
-    targets: Targets,
+    targets: Callable[[Array], Targets],
     *,
     max_products: int,
     seed: int,
@@ -86,7 +98,7 @@ def lowest_modes(
     projected = previous = np.zeros((0, 0))
     history: list[float] = []
     gaps = residuals = np.zeros(0)
-    ritz = np.zeros((0, 0))
+    ritz, settled = np.zeros((0, 0)), True
     while block := _orthonormalise(space, [problem.null, *basis], block, precision):
         basis += block
         images.append(problem.apply(basis[-1]))
@@ -108,9 +120,13 @@ def lowest_modes(
             effective = np.minimum(residuals, np.sqrt(_PRECONDITIONER_SLACK * max(gaps[-1], 1e-9) * energies))
             del plain
         errors = _error_bounds(gaps, effective, n_modes)
-        allowed_error, allowed_residual = targets(gaps[:n_modes])
+        allowed_error, allowed_residual, allowed_pointwise = targets(gaps[:n_modes])
         wanted = residuals[:n_modes]
         unconverged = (errors > allowed_error) | (wanted > allowed_residual)
+        if not unconverged.any() and allowed_pointwise < np.inf:
+            unsettled = _pointwise_residuals(problem, basis, images, ritz[:, :n_modes], gaps) > allowed_pointwise
+            settled = not unsettled.any()
+            unconverged = unsettled & (wanted > max(4 * precision, 1e-13)) & (len(history) + 1 < max_products)
         history.append(float(wanted.max()))
         if observe:
             iterate = partial(space.map, combine, list(basis), ritz)
@@ -135,14 +151,8 @@ def lowest_modes(
             block = space.map(np.compress, active, block, 1)
 
     vectors, images = (space.map(combine, blocks, ritz) if basis else None for blocks in (basis, images))  # type: ignore[assignment]
-    return Modes(
-        gaps[:n_modes],
-        residuals[:n_modes],
-        float(np.append(gaps, 1)[min(n_modes, len(gaps))]),
-        vectors,
-        images,
-        history,
-    )
+    next_gap = float(gaps[n_modes]) if len(gaps) > n_modes else 1.0
+    return Modes(gaps[:n_modes], residuals[:n_modes], next_gap, vectors, images, history, settled)
 
 
 def _error_bounds(gaps: Array, residuals: Array, n_modes: int) -> Array:
@@ -153,6 +163,14 @@ def _error_bounds(gaps: Array, residuals: Array, n_modes: int) -> Array:
         worst = np.maximum.accumulate(residuals[:split][::-1])[::-1][:n_modes]
         bounds = np.minimum(bounds, np.divide(worst**2, distance, out=bounds.copy(), where=distance > 0))
     return bounds
+
+
+def _pointwise_residuals(
+    problem: Eigenproblem, basis: list[Tall], images: list[Tall], ritz: Array, gaps: Array
+) -> Array:
+    space, coefficients = problem.space, np.vstack([-ritz * gaps[: ritz.shape[1]], ritz])
+    blocks = space.map(combine, basis + images, coefficients), space.map(combine, basis, ritz), problem.null
+    return np.max(space.collect(largest_ratios, *map(problem.at_samples or (lambda block: block), blocks)), axis=0)
 
 
 def _restart_coefficients(rotation: Array, previous: Array, keep: int) -> Array:
