@@ -1,7 +1,6 @@
 """Quick versions of the convergence study's slopes."""
 
 import runpy
-from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -27,8 +26,8 @@ def test_sampling_error_falls_as_the_root_of_the_count():
     assert [curve.slope for curve in curves.values()] == pytest.approx([-0.5] * 3, abs=0.12)
 
 
-def test_our_sinkhorn_needs_the_fewest_products(client, tmp_path):
-    curves = study.sinkhorn(partial(dmapdist.diffusion_map, client=client))
+def test_our_sinkhorn_needs_the_fewest_products(tmp_path):
+    curves = study.sinkhorn(dmapdist.diffusion_map)
     plain, assa, ours = curves.values()
     assert max(ours.y[-1], assa.y[-1]) <= 1e-10 < plain.y[-1]
     assert ours.x[-1] < assa.x[-1] < plain.x[-1]

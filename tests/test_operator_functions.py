@@ -6,7 +6,7 @@ import scipy.sparse
 import xarray as xr
 from hypothesis import given
 from hypothesis import strategies as st
-from reference import box, circle, dense_solve
+from reference import box, circle, dense_solve, kernel_matrix
 
 import dmapdist
 from dmapdist.analysis import evolution, on_lattice
@@ -27,7 +27,7 @@ def way(request, monkeypatch, partitions):
     if request.param == "lattice":
         monkeypatch.setattr(on_lattice, "_FEWEST_SAMPLES", 0)
         monkeypatch.setattr(on_lattice, "_MOST_NODES_PER_SAMPLE", 1e4)
-    partitions(3)
+    partitions(2)
 
 
 @pytest.fixture(scope="module")
@@ -63,10 +63,11 @@ def test_evolve_is_a_power_of_the_markov_matrix(problem, way):
 
 @pytest.mark.parametrize(
     "function",
-    [lambda x: 1 / (1 - x), lambda x: x, lambda x: np.exp(0.004 * x), lambda x: x > -3],
-    ids=["resolvent", "generator", "part of a step", "low pass"],
+    [lambda x: 1 / (1 - x), lambda x: np.exp(0.004 * x), lambda x: x > -3],
+    ids=["resolvent", "part of a step", "low pass"],
 )
-def test_apply_function_matches_the_dense_spectrum(problem, way, function):
+def test_apply_function_matches_the_dense_spectrum(problem, way, function, partitions):
+    partitions(1)
     result, dense = problem
     x, y = result.points.values.T
     values = np.cos(np.pi * x) + 0.3 * np.sin(2 * np.pi * y) + 2
@@ -74,6 +75,15 @@ def test_apply_function_matches_the_dense_spectrum(problem, way, function):
     found = dmapdist.apply_function(result, function, values).values
     assert np.isfinite(found).all()
     assert dense.stationary[live] @ (found[live] - expected) ** 2 < 2e-4**2 * (dense.stationary[live] @ expected**2)
+
+
+def test_the_generator_itself_can_be_applied_without_room_for_a_basis(ring, partitions):
+    partitions(2)
+    result, dense = ring
+    values = np.exp(result.points.values[:, 0])
+    found = dmapdist.apply_function(result, lambda x: x, values, resources=dmapdist.Resources(memory_limit="200kB"))
+    expected = dense_function(dense, lambda x: x, values, 0.02)[0]
+    assert np.linalg.norm(found - expected) < 2e-4 * np.linalg.norm(expected)
 
 
 def test_committor_and_passage_time_match_dense_solves(problem, way):
@@ -109,6 +119,10 @@ def test_separate_parts_are_unreachable_and_a_stray_follows_its_neighbours(way):
     np.testing.assert_allclose(times[:300], dense_absorbed(markov, ~sink[:300], np.full(300, 0.02)), rtol=2e-4)
     nearest = points[:300, 0].argmax()
     np.testing.assert_allclose([chances[-1], times[-1]], [chances[nearest], times[nearest]], rtol=0.05)
+    values, last_row = np.random.default_rng(0).normal(size=601), kernel_matrix(points[-1:], points[:300], 0.02)[0]
+    last_row *= result.scaling.values[:300]
+    evolved = [dmapdist.evolve(result, values, steps=steps).values[-1] for steps in (0, 2)]
+    np.testing.assert_allclose(evolved, [values[-1], last_row @ markov @ values[:300] / last_row.sum()], atol=1e-4)
     distances = dmapdist.pseudotime(result, 0).values
     assert np.isnan(distances[300:600]).all() and np.isfinite(distances[:300]).all()
 

@@ -60,7 +60,8 @@ def test_functions_of_the_operator(case, partitions, client):
         np.testing.assert_allclose(dmapdist.evolve(result, values, 0.3)[live], expected[live], atol=1e-4)
     else:
         expected = np.linalg.matrix_power(markov, 40) @ values
-        np.testing.assert_allclose(dmapdist.evolve(result, values, steps=40, client=client), expected, atol=1e-4)
+        np.testing.assert_allclose(dmapdist.evolve(result, values, steps=40), expected, atol=1e-4)
+        np.testing.assert_allclose(dmapdist.evolve(result, values, steps=1, client=client), markov @ values, atol=1e-4)
         with pytest.raises(dmapdist.SettingsError, match="steps="):
             dmapdist.evolve(result, values, 0.3)
     expected = np.linalg.solve(np.eye(500) - markov * ~sink[:, None], waits * ~sink)

@@ -58,14 +58,18 @@ def deliver(
     values: Table,
     columns: slice,
     make: Callable[[slice, Array, Array], Rows],
+    before: Callable[[], Table] | None = None,
 ) -> None:
-    """Replace NaN rows by one step of the chain from them. ``make`` gets a piece, its values, and those rows."""
+    """Replace NaN rows by one step of the chain, on the values or on those that ``before`` gives.
+
+    ``make`` gets a piece, its values, and which rows were replaced.
+    """
     width = columns.stop - columns.start
     if session.fitted.kernel == "precomputed" or not session.total(_count_missing, values, width=width):
         answer.put(partial(_patched, make, values), [(piece, piece, None) for piece in pieces], columns)
         return
     missing = Derived(_missing_points, values, session.table("points"))
-    for wave in Stepper(session, few_points=True).step(values, width, missing, pieces):
+    for wave in Stepper(session, 0).step(before() if before else values, width, missing, pieces):
         answer.put(partial(_patched, make, values), [(piece, piece, state) for piece, state in wave], columns)
 
 

@@ -13,7 +13,7 @@ from dmapdist.analysis.fitted import Fitted, Result, Values, require_time, requi
 from dmapdist.analysis.interpolation import describe, value_columns
 from dmapdist.analysis.session import Client, Output, Session, open_session
 from dmapdist.analysis.spectral import Spectral
-from dmapdist.analysis.tables import split_columns
+from dmapdist.analysis.tables import Table, split_columns
 from dmapdist.arrays import Array
 from dmapdist.errors import SettingsError
 from dmapdist.progress import stage
@@ -84,10 +84,17 @@ def _apply(session: Session, spectral: Spectral, given: Values, name: str, spec:
     batches = split_columns(given.width, min(chain.most_columns, _MOST_COLUMNS))
     pieces = session.pieces(batches[0].stop)
     answer = session.answer(session.fitted.samples, pieces, {name: spec}, batches[0].stop)
+    # Far samples without weight take the last step of a series exactly. Otherwise they are interpolated.
+    has_last_step = spectral.series is not None and session.fitted.gaussian
+    constant, earlier = spectral.before_last_step() if has_last_step else (0.0, None)
     with stage("apply") as progress:
         for columns in batches:
-            applied = chain.apply(spectral, columns_of(columns), columns.stop - columns.start)
-            deliver(session, answer, pieces, applied, columns, partial(_named, name))
+            values, width = columns_of(columns), columns.stop - columns.start
+            applied, before = (
+                chain.apply(spectral, values, width),
+                earlier and partial(chain.apply, earlier, values, width),
+            )
+            deliver(session, answer, pieces, applied, columns, partial(_rows, name, constant, values), before)
             session.discard(applied)
             progress.advance(columns.stop / given.width)
     return answer.finish(given.labels, {})[name]
@@ -101,8 +108,8 @@ def _require_generator(fitted: Fitted, remedy: str) -> None:
         )
 
 
-def _named(name: str, _piece: slice, values: Array, _patched: Array) -> Rows:
-    return {name: values}
+def _rows(name: str, constant: float, given: Table, piece: slice, values: Array, patched: Array) -> Rows:
+    return {name: values + constant * patched[:, None] * given[piece] if patched.any() else values}
 
 
 def _power(steps: int, eigenvalues: Array) -> Array:

@@ -44,7 +44,7 @@ class Interpolation:
     ) -> None:
         """Each column of the answer takes ``per_column`` of the values. Tasks may hold rows as ``wide`` as this."""
         self._session, self._queries, self._slopes, self._per_column = session, queries, slopes, per_column
-        self._stepper = Stepper(session)
+        self._stepper = Stepper(session, queries.frame.size)
         per_column *= 1 + slopes * session.fitted.features
         self.batches = split_columns(width, min(max(self._stepper.most_columns, 16), _MOST_COLUMNS) / per_column)
         widest = max(self.batches[0].stop * per_column, session.fitted.features, wide, self._stepper.working_width)

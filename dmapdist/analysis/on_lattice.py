@@ -19,8 +19,9 @@ from dmapdist.pipeline.survey import runs_of
 
 _FEWEST_SAMPLES = 4000
 _MOST_NODES_PER_SAMPLE = 40
+_QUERIES_PER_SAMPLE = 8
 # New points this many kernel widths from a sample are still on the lattice.
-_MARGIN = 0.3
+_MARGIN = 0.4
 
 
 class Covering(NamedTuple):
@@ -53,11 +54,12 @@ class OnLattice:
         return session.task(sum, session.runner.map(_deposit, [(*shared, run) for run in runs]))
 
 
-def open_lattice(session: Session) -> OnLattice | None:
-    """None where tiles are cheaper. The choice depends on the fit alone, so no answer depends on its batch."""
+def open_lattice(session: Session, queries: int = 0) -> OnLattice | None:
+    """None where tiles are cheaper. Only a great many ``queries`` affect that, so that small batches agree exactly."""
     fitted, runner = session.fitted, session.runner
+    served = max(session.fitted.count, queries // _QUERIES_PER_SAMPLE)
     audited_spacing = fitted.result.attrs.get("grid_spacing")
-    if fitted.gaussian is None or fitted.count < _FEWEST_SAMPLES:
+    if fitted.gaussian is None or served < _FEWEST_SAMPLES:
         return None
     points = session.table("points")
     if len(_varying(_bounds(points[0:64]))) > GRID_DIMENSIONS:
@@ -74,7 +76,7 @@ def open_lattice(session: Session) -> OnLattice | None:
     calls = [(spreader, points, session.mass, run) for run in runs_of(session.pieces(), runner.threads)]
     bricks = session.task(_with_margin, resolution, spreader.reduce(runner, runner.map(_spread, calls)))
     nodes = session.fetch(_count_nodes, resolution, bricks)
-    too_many = not audited_spacing and nodes > _MOST_NODES_PER_SAMPLE * fitted.count
+    too_many = not audited_spacing and nodes > _MOST_NODES_PER_SAMPLE * served
     if too_many or grid_memory(nodes, 0, 0) > runner.memory:
         return None
     return OnLattice(session, session.task(_cover, resolution, bricks, bounds[0]), int(nodes))

@@ -31,6 +31,12 @@ class Spectral(NamedTuple):
         series = chebyshev_series(function, lowest, fitted.tol / 100, 300 + 30 * steps_to_mix)
         return cls(function, lowest, series, fitted.tol / 10, min(math.ceil(2 * steps_to_mix), 1000))
 
+    def before_last_step(self) -> tuple[float, "Spectral"]:
+        """c and h, where f(μ) = c + μ h(μ). Only for a series."""
+        assert self.series is not None
+        constant, series = factor_series(self.series, self.lowest)
+        return constant, self._replace(series=np.append(series, [0] * (len(series) == 1)))
+
     def whole(self, space: Space, step: Product, null: Tall, block: Tall, kept_blocks: float) -> Tall:
         """f(S) times a block."""
         if self.series is not None:

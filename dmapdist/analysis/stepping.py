@@ -17,9 +17,10 @@ from dmapdist.operators.runner import Handle
 
 
 class Stepper:
-    def __init__(self, session: Session, few_points: bool = False) -> None:
+    def __init__(self, session: Session, queries: int) -> None:
+        """``queries`` is how many points are to come, or 0 for a few that lie off any lattice."""
         self._session, fitted = session, session.fitted
-        self._lattice = None if few_points else open_lattice(session)
+        self._lattice = open_lattice(session, queries) if queries else None
         self._neighbours = OnNeighbours(session) if fitted.kernel == "adaptive" else None
         self._formula = radial_formula(fitted) if fitted.kernel == "radial" else None
         self.most_columns = session.spare_values / self._lattice.nodes if self._lattice else np.inf

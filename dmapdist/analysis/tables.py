@@ -74,6 +74,8 @@ def side_by_side(*columns: Array) -> Array:
 def split_rows(count: int, width: int, at_least: int, chunk_rows: int = 1) -> list[slice]:
     """Pieces of a good size for rows this wide. They follow the source's chunks unless those are far too long."""
     shape = np.broadcast_to(0.0, (count, width))
+    # A whole number of rounds keeps every thread busy to the end.
+    at_least *= -(-len(Points(shape).pieces()) // at_least)
     free = Points(shape).pieces(at_least)
     return free if chunk_rows > 4 * free[0].stop else Points(shape, chunk_rows=chunk_rows).pieces(at_least)
 
