@@ -14,7 +14,7 @@ import numpy as np
 from dmapdist.analysis.on_landmarks import OnLandmarks
 from dmapdist.analysis.on_lattice import Covering, OnLattice
 from dmapdist.analysis.session import Session
-from dmapdist.analysis.tables import Table, waves
+from dmapdist.analysis.tables import Table, split_columns, waves
 from dmapdist.arrays import Array
 from dmapdist.kernels.gaussian import Gaussian, apply_strips, find_strips, merge_scaled_rows, scaled_rows
 from dmapdist.kernels.lattice import Field
@@ -27,6 +27,7 @@ _FEWEST_NEIGHBOURS = math.exp(-4.5)
 # Sorting the samples costs about as much as this many unsorted queries.
 _FEW_QUERIES = 100
 _LINKED_ROWS = 2048
+_MOMENTS_AT_ONCE = 32
 # Below this many, the most exact way costs too little to be worth avoiding.
 _MANY_SAMPLES = 50_000
 
@@ -95,7 +96,8 @@ class Smoother:
             for exact in (False, True):
                 counts = runner.gather(runner.map(_count_waiting, [(state,) for state in states]))
                 sort = self._session.fitted.count < _MANY_SAMPLES or sum(counts) > _FEW_QUERIES or bool(self._formula)
-                if any(counts) and (exact or (sort and not self._slopes)):
+                # Moments mean nothing on a periodic axis, so there slopes need the exact sums.
+                if any(counts) and (exact or (sort and not (self._slopes and self._kernel.period.any()))):
                     states = self._advance(states, np.flatnonzero(counts).tolist(), exact, sort)
             yield list(zip(wave, states, strict=True))
 
@@ -204,16 +206,28 @@ def _total_mass(source: _Source) -> float:
     return float(source.mass.sum())
 
 
-def _tile_sums(kernel: Gaussian, queries: Array, source: _Source, _slopes: bool) -> tuple[Array, Array] | None:
+def _tile_sums(kernel: Gaussian, queries: Array, source: _Source, slopes: bool) -> tuple[Array, Array] | None:
     if not len(source.mass):
         return None
     tiles, columns = make_tiles(queries), np.column_stack([source.mass, source.mass[:, None] * source.values])
-    # Float32 holds only a narrow range.
-    scales = np.abs(columns).max(axis=0).clip(1e-300)
-    strips = find_strips(kernel, tiles, source.tiles)
-    return np.zeros(len(queries)), apply_strips(kernel, tiles, source.tiles.points, strips, None, columns / scales)[
-        0
-    ] * scales
+    kernel = kernel._replace(precision=1e-13) if slopes else kernel
+    strips, points = find_strips(kernel, tiles, source.tiles), source.tiles.points
+
+    def product(block: Array) -> Array:
+        scales = np.abs(block).max(axis=0).clip(1e-300)  # float32 holds only a narrow range
+        return apply_strips(kernel, tiles, points, strips, None, block / scales)[0] * scales
+
+    sums = [product(columns)]
+    if slopes:
+        # ∇g = (x_j − x) g / ε, so the derivatives are first moments. Taken about a sample, they lose few digits.
+        centre = points[len(points) // 2]
+        for axes in split_columns(len(centre), _MOMENTS_AT_ONCE / columns.shape[1]):
+            moments = product(
+                ((points[:, axes] - centre[axes])[:, :, None] * columns[:, None]).reshape(len(points), -1)
+            )
+            moments -= ((queries[:, axes] - centre[axes])[:, :, None] * sums[0][:, None]).reshape(len(queries), -1)
+            sums.append(moments / kernel.epsilon)
+    return np.zeros(len(queries)), np.hstack(sums)
 
 
 def _formula_sums(
