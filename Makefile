@@ -22,5 +22,5 @@ $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/installed-%: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --no-compile --editable ".$(if $(filter core,$*),,[$*])"
+	$(BIN)/python -m pip install --quiet --editable ".$(if $(filter core,$*),,[$*])"
 	touch $@

@@ -1,5 +1,6 @@
 """The grid method against a specialist's FINUFFT solve, against peers, and against the cost of I/O."""
 
+import os
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -95,11 +96,14 @@ def read_twice_and_write(source: Path, like: Path, target: Path) -> float:
         for array, chunk in pairs:
             array[start : start + step] = chunk
 
-    with ThreadPoolExecutor(CORES) as pool:
-        starts = range(0, points.shape[0], step)
-        return timed(lambda: [list(pool.map(task, starts)) for task in (lambda at: len(points[at : at + step]), copy)])[
-            0
-        ]
+    def job() -> None:
+        with ThreadPoolExecutor(CORES) as pool:
+            for task in (lambda start: len(points[start : start + step]), copy):
+                list(pool.map(task, range(0, points.shape[0], step)))
+        os.sync()  # a result is flushed to disk before it is published
+
+    os.sync()
+    return timed(job)[0]
 
 
 def bench_scaling() -> None:

@@ -1,5 +1,6 @@
 """What the benchmarks share: clocks, memory, data and clusters."""
 
+import itertools
 import os
 import tempfile
 import threading
@@ -51,9 +52,14 @@ def peak_memory() -> Iterator[Peaks]:
     peaks, done, own = Peaks(), threading.Event(), psutil.Process()
 
     def watch() -> None:
-        while not done.wait(0.1):
+        found: list[psutil.Process] = []
+        for tick in itertools.count():
+            if done.wait(0.1):
+                return
             with suppress(psutil.Error):
-                children = [child.memory_info().rss / 1e9 for child in own.children(recursive=True)]
+                # Listing the children is slow enough to disturb a timing.
+                found = found if tick % 30 else own.children(recursive=True)
+                children = [child.memory_info().rss / 1e9 for child in found if child.is_running()]
                 peaks.total = max(peaks.total, own.memory_info().rss / 1e9 + sum(children))
                 peaks.child = max([peaks.child, *children])
 

@@ -4,11 +4,12 @@ import numpy as np
 
 from dmapdist.arrays import Array
 from dmapdist.kernels.jit import jit
+from dmapdist.kernels.simd import add_product_4x2, aligned
 
 
 def scale_rows(block: Array, scale: Array) -> Array:
     """scale × block, in the block's type. ``scale`` is a float64 column."""
-    result = np.empty(block.shape, block.dtype)
+    result = aligned(block.shape, block.dtype, np.empty)
     _scale_rows(np.ascontiguousarray(block), scale, result)
     return result
 
@@ -25,6 +26,15 @@ def add_from_groups(block: Array, values: Array, labels: Array, scale: Array) ->
     result = np.array(block, order="C")
     _add_from_groups(np.ascontiguousarray(values), labels, scale, result)
     return result
+
+
+def add_product(block: Array, coefficients: Array, result: Array) -> None:
+    """result += block @ coefficients. For few columns BLAS is several times slower than this."""
+    rows = 0
+    if result.shape[1] * result.itemsize % 64 == 0 and block.dtype == result.dtype and block.shape[1] <= 128:
+        rows = len(block) // 4 * 4
+        _add_product(np.ascontiguousarray(block[:rows]), np.ascontiguousarray(coefficients), result[:rows])
+    result[rows:] += block[rows:] @ coefficients
 
 
 def largest_ratios(block: Array, sizes: Array, least: Array) -> Array:
@@ -67,3 +77,13 @@ def scale_both_ways(block: Array, first: int, by_row: Array, by_column: Array, o
     for row in range(len(out)):
         for column in range(out.shape[1]):
             out[row, column] = by_row[row] * by_column[column] * block[row, np.uint64(first + column)]
+
+
+@jit
+def _add_product(block: Array, coefficients: Array, result: Array) -> None:
+    depth, width = coefficients.shape
+    for i in range(0, len(block), 4):
+        for j in range(0, width, 64 // result.itemsize):
+            add_product_4x2(
+                result, (i * width + j, width), block, (i * depth, depth, 1), coefficients, (j, width), depth
+            )

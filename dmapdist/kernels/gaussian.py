@@ -13,7 +13,7 @@ import scipy.sparse
 
 from dmapdist.arrays import Array
 from dmapdist.kernels.jit import helper, jit
-from dmapdist.kernels.simd import VECTOR_BYTES, exp2, multiply
+from dmapdist.kernels.simd import VECTOR_BYTES, aligned, exp2, multiply
 from dmapdist.kernels.tiling import TILE, Tiles, make_tiles, sort_into_tiles, wrap
 
 _CHUNK = 256
@@ -101,7 +101,7 @@ def keep_strips(kernel: Gaussian, rows: Tiles, columns: Array, strips: Strips, f
     """Store the entries of as many whole strips as make up ``fraction`` of the total."""
     ends = np.append(0, np.cumsum(strips.runs[:, 1] - strips.runs[:, 0], dtype=np.int64))[strips.pointers]
     count = np.searchsorted(ends, fraction * ends[-1], side="right") - 1
-    kept = strips._replace(kept=_aligned((ends[count] + _SLACK, TILE), kernel.dtype))
+    kept = strips._replace(kept=aligned((ends[count] + _SLACK, TILE), kernel.dtype))
     nothing, no_sums = np.empty((0, 0), kernel.dtype), np.empty((0, 0))
     _run(kernel, rows, columns, kept._replace(tiles=strips.tiles[:count]), nothing, nothing, no_sums, no_sums)
     return kept
@@ -184,13 +184,6 @@ def merge_scaled_rows(parts: list[tuple[Array, Array]]) -> tuple[Array, Array]:
     return shift, np.sum([np.exp(part - base)[:, None] * sums for part, sums in parts], axis=0)
 
 
-def _aligned(shape: tuple[int, ...], dtype: type[np.floating]) -> Array:
-    """Zeros that start on a cache line."""
-    size = math.prod(shape)
-    memory = np.zeros(size + 16, dtype)
-    return memory[-memory.ctypes.data % 64 // memory.itemsize :][:size].reshape(shape)
-
-
 def _run(kernel: Gaussian, rows: Tiles, columns: Array, strips: Strips, *vectors: Array) -> None:
     dtype, width = kernel.dtype, vectors[1].shape[1]
     features, lanes = columns.shape[1], VECTOR_BYTES // np.dtype(dtype).itemsize
@@ -203,9 +196,9 @@ def _run(kernel: Gaussian, rows: Tiles, columns: Array, strips: Strips, *vectors
         *rows, columns, *strips, *vectors,
         math.sqrt(_LOG2E / (2 * kernel.epsilon)), kernel.period, kernel.images, widest,
         dtype(math.log2(kernel.floor)), kernel.diagonal,
-        _aligned((features + 2, TILE), dtype), _aligned((_CHUNK, features + 2), dtype),
-        _aligned((features + 3, TILE), np.float64), _aligned((_CHUNK, TILE), dtype), np.empty(_CHUNK, np.uint32),
-        _aligned((2, TILE, padded), dtype), _aligned((2, _CHUNK, padded), dtype),
+        aligned((features + 2, TILE), dtype), aligned((_CHUNK, features + 2), dtype),
+        aligned((features + 3, TILE), np.float64), aligned((_CHUNK, TILE), dtype), np.empty(_CHUNK, np.uint32),
+        aligned((2, TILE, padded), dtype), aligned((2, _CHUNK, padded), dtype),
     )  # fmt: skip
 
 

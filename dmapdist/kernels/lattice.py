@@ -12,7 +12,7 @@ import numpy as np
 
 from dmapdist.arrays import Array
 from dmapdist.kernels.jit import helper, jit
-from dmapdist.kernels.simd import add_outer_2, multiply_1x1, sum_rows_6
+from dmapdist.kernels.simd import add_outer_2, aligned, multiply_1x1, sum_rows_6
 
 ORDER = 6
 BEHIND = 2
@@ -92,7 +92,7 @@ class Field(NamedTuple):
         )
 
     def _interpolated(self, bricks: Array, local: Array, fractions: Array) -> Array:
-        order, result = self._order(bricks), np.empty((len(bricks), self.values.shape[1]))
+        order, result = self._order(bricks), aligned((len(bricks), self.values.shape[1]), make=np.empty)
         _interpolate(order, bricks, local, fractions, *self.lattice.brick_shape, self.slots, self.values, result)
         return result
 
@@ -104,7 +104,9 @@ class Field(NamedTuple):
 
 
 def make_field(lattice: Lattice, keys: Array, slots: Array, values: Array) -> Field:
-    return Field(lattice, keys, slots, np.ascontiguousarray(np.pad(values, [(0, 0), (0, -values.shape[1] % 4)])))
+    padded = aligned((len(values), values.shape[1] + -values.shape[1] % 4))
+    padded[:, : values.shape[1]] = values
+    return Field(lattice, keys, slots, padded)
 
 
 def spread(lattice: Lattice, points: Array, weights: Array, onto: Bricks | None, most_bricks: float) -> Bricks | None:

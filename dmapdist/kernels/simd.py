@@ -6,6 +6,7 @@ A tile's matrix products are too small for BLAS, which spends as long repacking 
 import math
 from typing import Any
 
+import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
@@ -15,6 +16,13 @@ from dmapdist.arrays import Array
 from dmapdist.kernels.jit import helper
 
 VECTOR_BYTES = 32
+
+
+def aligned(shape: tuple[int, ...], dtype: Any = np.float64, make: Any = np.zeros) -> Array:
+    """An array that starts on a cache line. NumPy's own may not, and then every other vector straddles two."""
+    size = math.prod(shape)
+    memory = make(size + 16, dtype)
+    return memory[-memory.ctypes.data % 64 // memory.itemsize :][:size].reshape(shape)
 
 
 @intrinsic
@@ -78,9 +86,11 @@ class _Memory:
 class _Sums:
     """Running sums, which LLVM keeps in registers."""
 
-    def __init__(self, memory: _Memory, vectors: int) -> None:
+    def __init__(self, memory: _Memory, vectors: int, start: Any = None) -> None:
+        """They begin as the values at the address ``start``, or as zeros."""
         self.memory, self.builder = memory, memory.builder
-        self.slots = [cgutils.alloca_once_value(self.builder, memory.vector(None)) for _ in range(vectors)]
+        first = [memory.vector(None)] * vectors if start is None else memory.load(start, vectors)
+        self.slots = [cgutils.alloca_once_value(self.builder, value) for value in first]
 
     @property
     def values(self) -> list[Any]:
@@ -102,14 +112,14 @@ def _operands(context: Any, builder: Any, signature: Any, arguments: Any) -> lis
 _PAIR, _TRIPLE = types.UniTuple(types.intp, 2), types.UniTuple(types.intp, 3)
 
 
-def _block_product(height: int, vectors: int) -> Any:
+def _block_product(height: int, vectors: int, adds: bool = False) -> Any:
     @intrinsic
     def product(_context: Any, c: Any, c_at: Any, a: Any, a_at: Any, b: Any, b_at: Any, depth: Any) -> Any:
-        """c[i, :] = Σ_k a[i, k] b[k, :], for ``height`` rows of ``vectors`` machine vectors."""
+        """c[i, :] = Σ_k a[i, k] b[k, :], for ``height`` rows of ``vectors`` machine vectors; with ``adds``, +=."""
 
         def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
             c, c_at, a, a_at, b, b_at, depth = _operands(context, builder, signature, arguments)
-            rows = [_Sums(c, vectors) for _ in range(height)]
+            rows = [_Sums(c, vectors, c.element(c_at, i) if adds else None) for i in range(height)]
             with cgutils.for_range(builder, depth) as loop:
                 right = b.load(b.element(b_at, loop.index), vectors)
                 for i, row in enumerate(rows):
@@ -166,6 +176,7 @@ def _outer_update(vectors: int) -> Any:
 # Each array comes with (offset, a stride for each of its loop indices), in elements. Nothing is bounds-checked.
 exp2: Any = _exp2
 multiply_4x2, multiply_8x1 = _block_product(4, 2), _block_product(8, 1)
+add_product_4x2 = _block_product(4, 2, adds=True)
 multiply_1x1, multiply_1x4 = _block_product(1, 1), _block_product(1, 4)
 sum_rows_2, sum_rows_4, sum_rows_6 = _row_sum(2), _row_sum(4), _row_sum(6)
 add_outer_2, add_outer_4 = _outer_update(2), _outer_update(4)

@@ -8,7 +8,7 @@ import numpy as np
 from dmapdist.arrays import Array
 from dmapdist.kernels.jit import jit
 from dmapdist.kernels.lattice import label_rows
-from dmapdist.kernels.simd import add_outer_4, multiply_1x4
+from dmapdist.kernels.simd import add_outer_4, aligned, multiply_1x4
 
 PANEL = 16
 """Blocks go through a transfer this many columns at a time."""
@@ -36,14 +36,14 @@ class Transfer(NamedTuple):
     def forward(self, values: Array) -> Array:
         """From sources to targets, for one column or ``PANEL`` of them."""
         for first, kinds, taps, targets in self.steps:
-            values, source = np.zeros((targets, values.shape[1])), values
+            values, source = aligned((targets, values.shape[1])), values
             _scatter(first, kinds, taps, source, values)
         return values
 
     def backward(self, values: Array) -> Array:
         """The transpose of ``forward``."""
         for first, kinds, taps, _ in reversed(self.steps):
-            values, source = np.empty((len(first), values.shape[1])), values
+            values, source = aligned((len(first), values.shape[1]), make=np.empty), values
             _gather(first, kinds, taps, source, values)
         return values
 

@@ -68,6 +68,8 @@ class Blocks:
                 link.other_tiles,
                 parts[link.home],
                 halos.get(number),
+                # Waiting for its own sends keeps a long task from holding up another worker.
+                [halo for sent, halo in halos.items() if links[sent].other == link.home == link.other],
             )
             for number, link in enumerate(links)
         ]
@@ -176,7 +178,13 @@ def _send(block: Array, columns: Index, dtype: type[np.floating]) -> Array:
 
 
 def _apply_panel(
-    kernel: Gaussian, panel: Panel, own: Tiles, other: Tiles | None, block: Array, halo: Array | None
+    kernel: Gaussian,
+    panel: Panel,
+    own: Tiles,
+    other: Tiles | None,
+    block: Array,
+    halo: Array | None,
+    _sent: list[Array],
 ) -> tuple[Index, Array, Array | None]:
     block = _send(block, panel.rows, kernel.dtype)
     on_columns = block if halo is None else halo

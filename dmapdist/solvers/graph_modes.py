@@ -36,11 +36,11 @@ def graph_modes(flows: csr_array, n_modes: int) -> GraphModes:
     problem = Eigenproblem(
         InMemory(), partial(multiply, matrix), root, lambda residual: root * inverse.solve(root * residual)
     )
-    modes = lowest_modes(problem, n_modes, _rough_targets, max_products=200, seed=0)
+    modes = lowest_modes(problem, n_modes, _rough_targets, max_products=200, seed=0, basis_blocks=3)
     inverse = build_multigrid(flows, max(0.05 * modes.gaps.max(), 1e-9) * stationary)
     return GraphModes(modes.gaps, modes.vectors / root, stationary[:, None], inverse)
 
 
 def _rough_targets(gaps: Array) -> Targets:
-    allowed = np.full(len(gaps), max(0.3 * min(gaps.max(), 1 - gaps.max()), 1e-8))
+    allowed = np.full(len(gaps), max(0.6 * min(gaps.max(), 1 - gaps.max()), 1e-8))
     return Targets(allowed, allowed)

@@ -6,6 +6,8 @@ from typing import Any, Protocol
 import numpy as np
 
 from dmapdist.arrays import Array
+from dmapdist.kernels.blockwise import add_product
+from dmapdist.kernels.simd import aligned
 
 Tall = Any
 """An array with a row per sample, in whatever form its space keeps it."""
@@ -55,11 +57,10 @@ def combine(blocks: Sequence[Array], coefficients: Array) -> Array:
     """[blocks] @ coefficients, without joining the blocks."""
     dtype = blocks[-1].dtype
     parts = np.split(coefficients.astype(dtype), np.cumsum([block.shape[1] for block in blocks[:-1]], dtype=int))
-    result = np.empty((len(blocks[0]), coefficients.shape[1]), dtype)
+    result = aligned((len(blocks[0]), coefficients.shape[1]), dtype)
     for rows in _slices(len(result)):
-        np.matmul(blocks[0][rows], parts[0], out=result[rows])
-        for block, part in zip(blocks[1:], parts[1:], strict=True):
-            result[rows] += block[rows] @ part
+        for block, part in zip(blocks, parts, strict=True):
+            add_product(block[rows], part, result[rows])
     return result
 
 
