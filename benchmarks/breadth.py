@@ -42,7 +42,9 @@ def bench_inputs() -> None:
             how = f"{result.attrs['kernel']}/{result.attrs['method']}"
             figures = {"input": name, "samples": len(points), "how": how, "ours_s": ours, "peak_gb": peaks.total}
             if not os.environ.get("DMAPDIST_NO_PEERS"):
-                peer = SpectralEmbedding(n_modes, n_neighbors=15, eigen_solver="amg" if count > 10**3 else None, n_jobs=2)
+                peer = SpectralEmbedding(
+                    n_modes, n_neighbors=15, eigen_solver="amg" if count > 10**3 else None, n_jobs=2
+                )
                 figures["sklearn_s"] = timed(partial(peer.fit, points))[0]
                 figures["ratio"] = figures["sklearn_s"] / ours
             report(**figures)
@@ -56,9 +58,14 @@ def bench_interfaces() -> None:
     with folder() as place:
         for rows in (100, len(points)):
             zarr.create_array(place / "in", data=points, chunks=(rows, 3), overwrite=True)
-            report(interface=f"Zarr, {rows} rows a chunk", seconds=fit(place / "in", output=place / "out", overwrite=True)[0])
+            report(
+                interface=f"Zarr, {rows} rows a chunk",
+                seconds=fit(place / "in", output=place / "out", overwrite=True)[0],
+            )
         with workers(2, "2GB") as client:
-            report(interface="cluster", seconds=timed(lambda: dmapdist.diffusion_map(place / "in", client=client), 2)[0])
+            report(
+                interface="cluster", seconds=timed(lambda: dmapdist.diffusion_map(place / "in", client=client), 2)[0]
+            )
         for options in ([], ["--workers", "2"]):
             command = [sys.executable, "-m", "dmapdist", "run", place / "in", place / "out", "--overwrite", *options]
             seconds = timed(partial(subprocess.run, command, check=True, capture_output=True))[0]

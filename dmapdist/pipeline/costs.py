@@ -129,8 +129,8 @@ def landmarks_cost(job: Job, epsilon: float) -> Cost:
     rank = min(_TYPICAL_RANK, patch)
     nodes = count * rank / patch
     work = 0.3 + 2.5 * landmark_work(job, count * rank, min(nodes / 2, 40 * rank) * nodes)
-    # The pilot is not worth running where even its best case would lose.
-    if work < exact and not _suits_landmarks(job, epsilon):
+    # The pilot is not worth running where even its best case would lose, nor where the grid applies.
+    if work < exact and (len(job.survey.varying) <= 3 or not _suits_landmarks(job, epsilon)):
         cost, work = blocks_cost(job, epsilon), work / 2 + 0.75 * exact
     return _timed(job, cost._replace(method="landmarks"), work)
 
@@ -216,7 +216,7 @@ def grid_cost(job: Job, resolution: Resolution) -> Cost:
     passes = count * (60 + 10 * n_modes + ORDER**axes * (0.5 + n_modes / 10)) * 1e-9
     piece = job.pieces[0].stop * (40 * job.points.features + 24 * n_modes + 200)
     memory = grid_memory(nodes, sites, n_modes) + piece * min(runner.threads / runner.workers, len(job.pieces))
-    return Cost("grid", 0.05 + solve + passes / min(runner.threads, len(job.pieces)), memory, 0)
+    return Cost("grid", 0.05 + solve + passes / min(runner.threads, len(job.pieces)), memory, 0, work=solve + passes)
 
 
 def grid_memory(nodes: float, sites: float, n_modes: int) -> float:

@@ -9,7 +9,7 @@ import numpy as np
 from scipy.sparse import csr_array
 
 from dmapdist.arrays import Array
-from dmapdist.errors import BandwidthError, InputError
+from dmapdist.errors import BandwidthError, DmapError, InputError
 from dmapdist.operators.runner import Runner
 from dmapdist.pipeline.bandwidth import Profile, choose_epsilon, measure_profile
 from dmapdist.pipeline.checkpoints import Checkpoints
@@ -24,6 +24,10 @@ from dmapdist.storage.scratch import Scratch
 
 Rows = dict[str, Array]
 """The per-sample variables of one piece of the input."""
+
+
+class Unaffordable(DmapError):
+    """The Gaussian kernel that was chosen automatically turns out to cost too much."""
 
 
 class Evidence(NamedTuple):
@@ -46,6 +50,8 @@ class Job:
     warm_start: WarmStart | None = None
     affinities: csr_array | None = None
     """A precomputed kernel, for which the points are only row numbers."""
+    spare_solves: float = np.inf
+    """How often strays may force a new solve before another kernel is the better buy."""
     target: Target | None = None
     untargeted: "Job | None" = None
     """Once the weights are the target's: the job with those that were given."""

@@ -15,7 +15,7 @@ from dmapdist.operators.partitioned import Parts
 from dmapdist.pipeline.audit import Audit, AuditMiss, check_agreement, choose_rows
 from dmapdist.pipeline.blocks_fit import BlockRounds, GaussianRounds, far_sums
 from dmapdist.pipeline.costs import Cost, blocks_work, first_residual, landmark_work
-from dmapdist.pipeline.job import Fit, Job
+from dmapdist.pipeline.job import Fit, Job, Unaffordable
 from dmapdist.pipeline.sampled import Columns, make_columns, solve_scaling, sort_job
 from dmapdist.pipeline.settings import Settings
 from dmapdist.pipeline.strays import Strays
@@ -31,10 +31,6 @@ _LEAST_GAP = 1e-5
 _MOST_SMALL_PRODUCTS = 300
 # A higher rank is tried while it costs less than this share of the exact solve.
 _SHARE_OF_EXACT = 0.3
-
-
-class Unaffordable(ConvergenceError):
-    """The landmarks missed, and exact products would cost more than the caller allows."""
 
 
 @dataclass

@@ -16,14 +16,15 @@ from dmapdist.pipeline.density import towards_target
 from dmapdist.pipeline.formula_fit import fit_radial, fit_variable
 from dmapdist.pipeline.grid_fit import fit_grid
 from dmapdist.pipeline.grid_passes import Spreader
-from dmapdist.pipeline.job import Fit, Job
-from dmapdist.pipeline.landmarks_fit import Unaffordable, fit_landmarks
+from dmapdist.pipeline.job import Fit, Job, Unaffordable
+from dmapdist.pipeline.landmarks_fit import fit_landmarks
 from dmapdist.pipeline.plan import (
     GRID_DIMENSIONS,
     Choice,
     Plan,
     choose_operator,
     fair_work,
+    gaussian_work,
     make_plan,
     may_change_kernel,
 )
@@ -81,6 +82,8 @@ def _solve_and_deliver(job: Job, choice: Choice, deliver: Callable[[Job, Fit], D
         log.info("method: %s (%s)", plan.chosen.method, plan.method_reason)
         try:
             weighted = job
+            if choice.epsilon and may_change_kernel(job):
+                weighted = replace(job, spare_solves=fair_work(job) / gaussian_work(job, choice.epsilon) - 2)
             if job.target:
                 assert choice.epsilon
                 weighted = towards_target(job, choice.epsilon, plan.chosen, plan.resolution)

@@ -61,6 +61,14 @@ def fair_work(job: Job) -> float:
     return _FAIR_SECONDS + _FAIR_MULTIPLE * costs.adaptive_work(job)
 
 
+def gaussian_work(job: Job, epsilon: float) -> float:
+    """Seconds on one core, by the grid or blocks or, if those are dear, by landmarks."""
+    work, axes = costs.blocks_work(job, epsilon)[1], job.survey.varying
+    if len(axes) <= GRID_DIMENSIONS:
+        return min(work, costs.grid_cost(job, Resolution(Gaussian(epsilon, job.period), axes, job.settings.tol)).work)
+    return min(work, costs.landmarks_cost(job, epsilon).work) if work > fair_work(job) / 3 else work
+
+
 def choose_operator(job: Job) -> Choice:
     kernel, reason = job.settings.kernel_object, "requested"
     if kernel.name in WITHOUT_EPSILON:
@@ -132,12 +140,9 @@ def _blocks_cost(job: Job, choice: Choice) -> Cost:
 def _objection_to_gaussian(job: Job, epsilon: float) -> str | None:
     if leaves_bulk_apart(job.profile, epsilon):
         return "the density varies too much for one width to connect the samples"
-    if len(job.survey.varying) <= GRID_DIMENSIONS:
-        return None
     if (dimension := job.profile.dimension(epsilon)) > _MOST_GAUSSIAN_DIMENSIONS:
         return f"the samples fill about {dimension:.0f} dimensions, too many for one width"
-    gaussian = costs.blocks_work(job, epsilon)[1]
-    if gaussian > fair_work(job) and costs.landmarks_cost(job, epsilon).work > fair_work(job):
+    if (gaussian := gaussian_work(job, epsilon)) > fair_work(job):
         return f"a fixed width would cost about {gaussian / costs.adaptive_work(job):.0f} times as much"
     return None
 

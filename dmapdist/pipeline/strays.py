@@ -5,6 +5,7 @@ the solve restarts warm. Small groups that the chain hardly ever leaves go witho
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -14,13 +15,14 @@ from scipy.sparse.csgraph import connected_components
 from dmapdist.arrays import Array
 from dmapdist.errors import InputError
 from dmapdist.kernels.gaussian import Gaussian, sparse_matrix
-from dmapdist.pipeline.job import Job
+from dmapdist.pipeline.job import Job, Unaffordable
 from dmapdist.progress import log
 
 _PLAINLY_DETACHED = 1e-4
 """A group whose chance of being left in one step is below this."""
 _MOST_WEIGHT = 0.01
 _MINORITY = 0.15
+_THIN_TAIL = 0.002
 _LINK_STRENGTHS = (1e-1, 1e-2, 1e-3, 1e-5)
 
 Links = Callable[[Array], csr_array | None]
@@ -78,7 +80,14 @@ class Strays:
         )
         self.size = settings.min_cluster_size or automatic
         self.rows = np.zeros(0, np.int64)
-        self._escape_below = 0.0
+        self._escape_below, self._solves = 0.0, 0
+        self._sure_escape = _PLAINLY_DETACHED
+        if epsilon and self.size > 1:
+            # By Weyl's law the last wanted gap is at least about this, unless there are clusters. A group that
+            # is left less often would take a mode.
+            share = float(np.median(job.profile.neighbours(epsilon))) / job.survey.effective_count
+            gap = (settings.n_modes * share) ** (2 / max(job.profile.dimension(epsilon), 1))
+            self._sure_escape = float(np.clip(gap / 10, _PLAINLY_DETACHED, 0.02))
         self.weight = 0.0
         """Their share of the weight as given."""
         self._most_weight = max(_MOST_WEIGHT, min(5 / job.survey.effective_count, 0.1))
@@ -91,8 +100,15 @@ class Strays:
 
     def remove_detached(self, links: Links, suspects: Suspects) -> bool:
         """Set aside small groups that are rarely left. Returns whether there were any."""
-        escape_below, self._escape_below = max(self._escape_below, _PLAINLY_DETACHED), 0.0
-        return self._remove(self._detached(links, suspects, escape_below))
+        escape_below, self._escape_below = max(self._escape_below, self._sure_escape), 0.0
+        groups = self._groups(links, suspects)
+        if escape_below > _PLAINLY_DETACHED and self._weight_with(*groups(escape_below, self.size)) > self._most_weight:
+            # Too many to take on a forecast: leave all but the plain cases to the modes.
+            escape_below = _PLAINLY_DETACHED
+        found = self._remove(partial(groups, escape_below))
+        if found and len(self.rows) > _THIN_TAIL * self._job.survey.count:
+            self._spend(1)  # a tail this thin goes on shedding
+        return found
 
     def remove_holders(self, holders: Holders, gaps: Array) -> bool:
         """Set aside the samples that hold half of a stray mode. Returns whether there were any."""
@@ -109,7 +125,25 @@ class Strays:
             mask = (np.arange(len(shares))[:, None] < needed) & (needed < size) & (needed <= len(shares))
             return rows[mask], weights[mask]
 
-        return self._remove(chosen)
+        if found := self._remove(chosen):
+            self._spend(1)
+            # Peeling a long tail a few samples at a time would take a solve for every few.
+            self._escape_below = min(self._escape_below * 2 ** max(self._solves - 3, 0), 0.5)
+        return found
+
+    def _spend(self, solves: int) -> None:
+        self._solves += solves
+        if self._solves > self._job.spare_solves:
+            raise Unaffordable("thin tails would take too many solves with one width")
+
+    def _weight_with(self, rows: Array, weights: Array) -> float:
+        """The strays' share of the weight as given, if these were added with their current weights."""
+        rows, first = np.unique(rows, return_index=True)
+        fresh = ~np.isin(rows, self.rows)
+        if self._job.untargeted:
+            # A target gives a lone sample the weight of all the space around it, so count samples instead.
+            return (len(self.rows) + int(fresh.sum())) / self._job.survey.weighted_count
+        return self.weight + float(weights[first][fresh].sum()) * (1 - self.weight)
 
     def attributes(self) -> dict[str, int]:
         return {"min_cluster_size": int(self.size), "isolated_count": len(self.rows)}
@@ -122,15 +156,9 @@ class Strays:
         """``chosen`` gives the rows and their current weights for a cluster size."""
         while True:
             rows, weights = chosen(self.size)
-            rows, first = np.unique(rows, return_index=True)
-            fresh = ~np.isin(rows, self.rows)
-            weight = self.weight + float(weights[first][fresh].sum()) * (1 - self.weight)
-            if self._job.untargeted:
-                # A target gives a lone sample the weight of all the space around it, so count samples instead.
-                weight = (len(self.rows) + int(fresh.sum())) / self._job.survey.weighted_count
-            if weight <= self._most_weight:
-                self.rows, self.weight = np.union1d(self.rows, rows), weight
-                return bool(fresh.any())
+            if (weight := self._weight_with(rows, weights)) <= self._most_weight:
+                before, self.rows, self.weight = len(self.rows), np.union1d(self.rows, rows), weight
+                return len(self.rows) > before
             if self.size <= 2 or self._job.settings.min_cluster_size:
                 evidence = (
                     f"stray samples would take the leading modes, and they hold over {self._most_weight:.0%} of "
@@ -142,11 +170,12 @@ class Strays:
             # Groups this common are the data's structure.
             self.size = max(self.size // 2, 2)
 
-    def _detached(self, links: Links, suspects: Suspects, escape_below: float) -> Callable[[int], tuple[Array, Array]]:
+    def _groups(self, links: Links, suspects: Suspects) -> Callable[[float, int], tuple[Array, Array]]:
+        """From a chance of escape and a cluster size to the rows and weights of the groups below both."""
         suspects, matrix = suspects.take(suspects.staying >= self.least_staying).most_suspect(self.most_suspects), None
         while len(suspects.rows) and (matrix := links(suspects.points)) is None:
             suspects = suspects.most_suspect(len(suspects.rows) // 2)
-        smallest_group = np.full(len(suspects.rows), np.inf)
+        groupings = []
         if matrix is not None:
             mass = suspects.weights * suspects.u / suspects.v
             steps = (diags_array(suspects.v) @ matrix @ diags_array(suspects.weights * suspects.u)).tocoo()
@@ -154,11 +183,12 @@ class Strays:
                 labels = connected_components(steps > strength, directed=False)[1]
                 inside = labels[steps.row] == labels[steps.col]
                 staying = np.bincount(labels[steps.row], inside * mass[steps.row] * steps.data, labels.max() + 1)
-                detached = 1 - staying / np.bincount(labels, mass) < escape_below
-                smallest_group = np.minimum(smallest_group, np.where(detached, np.bincount(labels), np.inf)[labels])
+                groupings.append(((1 - staying / np.bincount(labels, mass))[labels], np.bincount(labels)[labels]))
 
-        def chosen(size: int) -> tuple[Array, Array]:
-            mask = smallest_group <= 2 * size - 2
+        def chosen(escape_below: float, size: int) -> tuple[Array, Array]:
+            mask = np.zeros(len(suspects.rows), bool)
+            for escapes, sizes in groupings:
+                mask |= (escapes < escape_below) & (sizes <= 2 * size - 2)
             return suspects.rows[mask], suspects.weights[mask]
 
         return chosen
