@@ -67,7 +67,7 @@ def bench_expert() -> None:
 
 def bench_peers() -> None:
     """default settings on the sphere, with the error in eight harmonics; peers stop at 12 times our time"""
-    for count, peers in ((10**5, ("sklearn", "scanpy", "pydiffmap", "datafold")), (10**6, ("sklearn", "scanpy"))):
+    for count, peers in ((10**5, ("sklearn", "scanpy", "pydiffmap", "datafold")), (10**6, ("sklearn",))):
         points = sphere(count)
         exact = harmonics(points)
         ours = run_tool("dmapdist", points, n_modes=MODES, warm_up={"method": "grid"})

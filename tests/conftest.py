@@ -12,11 +12,13 @@ for name in ("AWS_CONTAINER_CREDENTIALS_RELATIVE_URI", "AWS_CONTAINER_CREDENTIAL
 
 import pytest  # noqa: E402
 from distributed import Client  # noqa: E402
-from hypothesis import settings  # noqa: E402
+from hypothesis import Phase, settings  # noqa: E402
 
 from dmapdist.cli.cluster import local_cluster  # noqa: E402
 
-settings.register_profile("quick", max_examples=20, deadline=None, derandomize=True, database=None)
+settings.register_profile(
+    "quick", max_examples=20, deadline=None, derandomize=True, database=None, phases=[Phase.generate]
+)
 settings.load_profile("quick")
 
 

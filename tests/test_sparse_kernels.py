@@ -127,7 +127,7 @@ def test_adaptive_keeps_separate_clusters():
 
 
 def test_variable_bandwidth_recovers_the_ornstein_uhlenbeck_rates():
-    points = norm.ppf((np.arange(3000) + 0.5) / 3000)[:, None]
+    points = norm.ppf((np.arange(10_000) + 0.5) / 10_000)[:, None]
     result = diffusion_map(points, kernel="variable", n_modes=3)
     np.testing.assert_allclose(result.rate, [0.5, 1, 1.5], rtol=0.06)
     assert abs(np.corrcoef(result.eigenvector[:, 0], points[:, 0])[0, 1]) > 0.999
@@ -137,7 +137,7 @@ def test_variable_bandwidth_matches_its_definition(partitions):
     partitions(2)
     points, epsilon = np.random.default_rng(0).normal(size=(900, 1)), 0.005
     result = diffusion_map(points, kernel=VariableKernel(dimension=1), epsilon=epsilon, n_modes=4, min_cluster_size=1)
-    density = kernel_matrix(points, points, epsilon).mean(axis=1)
+    density = kernel_matrix(points, points, 16 * epsilon).mean(axis=1)
     r = (density / density.max()) ** -0.5
     gram = np.exp(-((points - points.T) ** 2) / (2 * epsilon * np.outer(r, r)))
     steps = gram * (gram.sum(axis=1) / r) ** 0.25

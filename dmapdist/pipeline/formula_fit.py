@@ -25,6 +25,8 @@ from dmapdist.solvers.sinkhorn import Scaling
 
 # The profile is stored as a table, since a result holds no code.
 _TABLE_POINTS = 4097
+PILOT_WIDENING = 16
+"""A variable kernel's ε holds where samples are densest. Its pilot density must reach into the tails."""
 
 
 def fit_radial(job: Job, kernel: RadialKernel, epsilon: float, cost: Cost) -> Fit:
@@ -53,7 +55,7 @@ def fit_variable(job: Job, kernel: VariableKernel, epsilon: float, cost: Cost) -
     layout, strays = sort_job(job, cost), Strays(job, epsilon)
     space = layout.space
     with stage("density"):
-        density = build_blocks(space, layout.tiles, Gaussian(epsilon, job.period), 0)(
+        density = build_blocks(space, layout.tiles, Gaussian(PILOT_WIDENING * epsilon, job.period), 0)(
             operator_weights(job, layout, strays)
         )
         relative = space.map(

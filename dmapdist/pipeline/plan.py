@@ -10,7 +10,7 @@ from dmapdist.operators.grid import Resolution
 from dmapdist.pipeline import costs
 from dmapdist.pipeline.bandwidth import leaves_bulk_apart
 from dmapdist.pipeline.costs import Cost
-from dmapdist.pipeline.formula_fit import gaussian_cutoff
+from dmapdist.pipeline.formula_fit import PILOT_WIDENING, gaussian_cutoff
 from dmapdist.pipeline.job import Job
 
 GRID_DIMENSIONS = 3
@@ -82,8 +82,7 @@ def choose_operator(job: Job) -> Choice:
         kernel = GaussianKernel(metric=kernel.metric)
     if job.settings.epsilon != "auto":
         return Choice(kernel, reason, _checked_epsilon(job, float(job.settings.epsilon)), "requested")
-    # A variable kernel's ε holds where samples are densest, and it widens from there.
-    epsilon = job.automatic_epsilon / (16 if kernel.name == "variable" else 1)
+    epsilon = job.automatic_epsilon / (3 * PILOT_WIDENING if kernel.name == "variable" else 1)
     return Choice(
         kernel, reason, epsilon, f"balances bias against noise in {job.profile.dimension(epsilon):.1f} dimensions"
     )

@@ -66,7 +66,7 @@ class Modes:
     history: list[float]
     """The largest wanted residual after each product."""
     settled: bool
-    """False if rounding kept some samples from their pointwise target."""
+    """False if rounding kept some targets out of reach, so that the caller should go on in float64."""
 
 
 def block_width(n_modes: int) -> int:
@@ -127,6 +127,8 @@ def lowest_modes(
             unsettled = _pointwise_residuals(problem, basis, images, ritz[:, :n_modes], gaps) > allowed_pointwise
             settled = not unsettled.any()
             unconverged = unsettled & (wanted > max(4 * precision, 1e-13)) & (len(history) + 1 < max_products)
+        if stalled and precision > 1e-10 and wanted.max() < 16 * precision:
+            unconverged[:] = settled = False
         history.append(float(wanted.max()))
         if observe:
             iterate = partial(space.map, combine, list(basis), ritz)
