@@ -118,4 +118,6 @@ def store_points(path: Path, make: Callable[[int, int], np.ndarray], count: int)
 
 
 def fit(points: Any, **settings: Any) -> tuple[float, Any]:
-    return timed(lambda: dmapdist.diffusion_map(points, **settings))
+    seconds, result = timed(lambda: dmapdist.diffusion_map(points, **settings))
+    result["rate"].load()  # a stored result is soon deleted
+    return seconds, result

@@ -43,3 +43,10 @@ def test_far_tiles_are_skipped():
     tiles = sort_into_tiles(np.random.default_rng(0).uniform(size=(50_000, 2)))[1]
     strips = find_strips(Gaussian(1e-5, np.zeros(2), 1e-10, 1e-5), tiles, None)
     assert strips.lines * 128 < 0.02 * 50_000**2
+
+
+def test_many_features():
+    tiles = sort_into_tiles(np.random.default_rng(0).normal(size=(200, 700)))[1]
+    kernel, ones = Gaussian(400.0, np.zeros(700), 1e-12, 1e-5), np.ones((200, 1))
+    sums = apply_strips(kernel, tiles, tiles.points, find_strips(kernel, tiles, None), ones, ones)[0]
+    np.testing.assert_allclose(sums, kernel_matrix(tiles.points, tiles.points, 400.0) @ ones, rtol=1e-5)

@@ -128,8 +128,13 @@ def test_adaptive_keeps_separate_clusters():
 
 def test_variable_bandwidth_recovers_the_ornstein_uhlenbeck_rates():
     points = norm.ppf((np.arange(10_000) + 0.5) / 10_000)[:, None]
-    result = diffusion_map(points, kernel="variable", n_modes=3)
-    np.testing.assert_allclose(result.rate, [0.5, 1, 1.5], rtol=0.06)
+    np.testing.assert_allclose(diffusion_map(points, kernel="variable", n_modes=2).rate, [0.5, 1], rtol=0.03)
+    # The third mode feels where the samples end, so its answer is that of a process reflected there.
+    edges = np.linspace(points.min(), points.max(), 801)
+    steps, mass = np.diff(np.eye(800), axis=0) / (edges[1] - edges[0]), norm.pdf((edges[1:] + edges[:-1]) / 2)
+    reflected = scipy.linalg.eigvalsh(steps.T * norm.pdf(edges[1:-1]) @ steps / 2, np.diag(mass))[1:4]
+    result = diffusion_map(points, kernel="variable", epsilon=1e-4, n_modes=3)
+    np.testing.assert_allclose(result.rate, reflected, rtol=0.03)
     assert abs(np.corrcoef(result.eigenvector[:, 0], points[:, 0])[0, 1]) > 0.999
 
 

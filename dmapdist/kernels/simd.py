@@ -187,9 +187,16 @@ def multiply(c: Array, a: Array, row_stride: int, depth_stride: int, b: Array, h
     """c = a b, for a height that is a multiple of 8 and a width of whole machine vectors."""
     width, lanes = b.shape[1], VECTOR_BYTES // b.itemsize
     paired = width - width % (2 * lanes)
-    for j in range(0, paired, 2 * lanes):
-        for i in range(0, height, 4):
-            multiply_4x2(c, (i * width + j, width), a, (i * row_stride, row_stride, depth_stride), b, (j, width), depth)
+    # A deep product goes in slices whose part of b stays in the fastest cache.
+    step = depth if depth <= 256 else 48
+    for k in range(0, depth, step):
+        for j in range(0, paired, 2 * lanes):
+            for i in range(0, height, 4):
+                c_at, a_at = (i * width + j, width), (i * row_stride + k * depth_stride, row_stride, depth_stride)
+                if k == 0:
+                    multiply_4x2(c, c_at, a, a_at, b, (j, width), step)
+                else:
+                    add_product_4x2(c, c_at, a, a_at, b, (k * width + j, width), min(step, depth - k))
     for i in range(0, height if paired < width else 0, 8):
         at = (i * row_stride, row_stride, depth_stride)
         multiply_8x1(c, (i * width + paired, width), a, at, b, (paired, width), depth)

@@ -128,9 +128,12 @@ def landmarks_cost(job: Job, epsilon: float) -> Cost:
     patch = max(count * job.profile.share_within(0.8 * PATCH_RADIUS * math.sqrt(epsilon)), 3 * TILE)
     rank = min(_TYPICAL_RANK, patch)
     nodes = count * rank / patch
-    work = 0.3 + 2.5 * landmark_work(job, count * rank, min(nodes / 2, 40 * rank) * nodes)
+    pivoting = (count * rank + 1e6) * job.points.features * 1e-9
+    work = 0.3 + 2.5 * pivoting + 2.5 * landmark_work(job, count * rank, min(nodes / 2, 40 * rank) * nodes)
     # The pilot is not worth running where even its best case would lose, nor where the grid applies.
-    if work < exact and (len(job.survey.varying) <= 3 or not _suits_landmarks(job, epsilon)):
+    if work < exact and (
+        len(job.survey.varying) <= 3 or not job.survey.once(epsilon, lambda: _suits_landmarks(job, epsilon))
+    ):
         cost, work = blocks_cost(job, epsilon), work / 2 + 0.75 * exact
     return _timed(job, cost._replace(method="landmarks"), work)
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -64,13 +63,14 @@ class Job:
     def pieces(self) -> list[slice]:
         return self.survey.pieces
 
-    @cached_property
+    @property
     def profile(self) -> Profile:
-        return measure_profile(self.survey, self.period)
+        return self.survey.once("profile", lambda: measure_profile(self.survey, self.period))
 
-    @cached_property
+    @property
     def automatic_epsilon(self) -> float:
-        return choose_epsilon(self.profile, self.settings.n_modes, len(self.survey.varying))
+        n_modes, features = self.settings.n_modes, len(self.survey.varying)
+        return self.survey.once("epsilon", lambda: choose_epsilon(self.profile, n_modes, features))
 
     def too_narrow(self, epsilon: float, evidence: str) -> BandwidthError:
         suggested = max(self.automatic_epsilon, 3 * epsilon)

@@ -1,6 +1,7 @@
 """The first pass over the input: check every row, and draw the sample that planning uses."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 from operator import getitem
 from typing import Any, NamedTuple, Protocol
 
@@ -33,7 +34,7 @@ class Sample(NamedTuple):
     """Summed over the copies."""
 
     def take(self, index: Array | slice) -> "Sample":
-        return Sample(*(field[index] for field in self))
+        return Sample(*(values[index] for values in self))
 
 
 class Rider(Protocol):
@@ -61,11 +62,18 @@ class Survey:
     sampled_share: float
     has_weightless_rows: bool
     rider_totals: dict[Rider | None, list[Handle]]
+    derived: dict[Any, Any] = field(default_factory=dict)
+    """What has been worked out from the sample so far."""
 
     @property
     def varying(self) -> tuple[int, ...]:
         """The features that are not constant."""
         return tuple(np.flatnonzero(self.high > self.low).tolist())
+
+    def once(self, key: Any, compute: Callable[[], Any]) -> Any:
+        if key not in self.derived:
+            self.derived[key] = compute()
+        return self.derived[key]
 
     def take_totals(self, rider: Rider) -> list[Handle] | None:
         """What the rider gathered from each run of pieces, if it came along. Frees whatever did."""
