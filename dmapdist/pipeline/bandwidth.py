@@ -48,9 +48,9 @@ class Profile:
         return float(np.sqrt(self.squared[max(int(np.sum(beyond > 1 - share)) - 1, 0)]))
 
 
-def measure_profile(survey: Survey, period: Array) -> Profile:
-    # Enough references that a probe sees dozens at the widths in question.
-    sample = survey.sample.take(slice(int(max(4096, 32 * np.sqrt(survey.count)))))
+def measure_profile(survey: Survey, period: Array, for_epsilon: bool) -> Profile:
+    # To choose ε, a probe must see dozens of references at the widths in question. Costs need fewer.
+    sample = survey.sample.take(slice(int(max(4096, (32 if for_epsilon else 6) * np.sqrt(survey.count)))))
     probes, points = wrap(survey.probes().points, period), wrap(sample.points, period)
     rough = squared_distances(probes[:32], points[:512], period)
     unit = float(np.median(rough[rough > 0]))

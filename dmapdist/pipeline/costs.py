@@ -175,6 +175,12 @@ def sampled_cost(
     # Partitions of a neighbour graph all exchange rows, so they are kept few.
     block_bytes = count * (max(features, width) if search_bytes_per_row else 8 * max(features, width))
     partitions = count_partitions(runner, seconds_per_product, block_bytes)
+    if not runner.in_process:
+        # Dask spills whole partitions, so each must be small beside a worker's memory.
+        per_row = max(bytes_per_row + 120 + 56 * width, search_bytes_per_row)
+        partitions *= min(
+            math.ceil(count * per_row * runner.threads / runner.workers / (runner.memory / 4) / partitions), 8
+        )
     rows = count / min(partitions, runner.workers)
     budget = runner.memory if runner.in_process else _USABLE_SHARE * runner.memory - PROCESS_BYTES
     fixed = rows * (bytes_per_row + 120)

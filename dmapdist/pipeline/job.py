@@ -65,7 +65,9 @@ class Job:
 
     @property
     def profile(self) -> Profile:
-        return self.survey.once("profile", lambda: measure_profile(self.survey, self.period))
+        return self.survey.once(
+            "profile", lambda: measure_profile(self.survey, self.period, self.settings.epsilon == "auto")
+        )
 
     @property
     def automatic_epsilon(self) -> float:

@@ -24,6 +24,7 @@ from dmapdist.pipeline.plan import (
     Plan,
     choose_operator,
     fair_work,
+    first_accuracy,
     gaussian_work,
     make_plan,
     may_change_kernel,
@@ -47,7 +48,12 @@ def choose_rider(settings: Settings, points: Points, memory: float) -> Spreader 
     if not (likely and gaussian) or settings.epsilon == "auto" or points.features > GRID_DIMENSIONS:
         return None
     kernel = Gaussian(float(settings.epsilon), settings.periods(points.features))
-    return Spreader(Resolution(kernel, tuple(range(points.features)), settings.tol).lattice, memory)
+    return Spreader(
+        Resolution(
+            kernel, tuple(range(points.features)), first_accuracy(settings.tol, points.count, points.features)
+        ).lattice,
+        memory,
+    )
 
 
 def fit_and_deliver(job: Job, deliver: Callable[[Job, Fit], Delivered]) -> Delivered:
@@ -76,7 +82,7 @@ def _solve_and_deliver(job: Job, choice: Choice, deliver: Callable[[Job, Fit], D
     log.info("kernel: %s (%s)", choice.kernel.name, choice.kernel_reason)
     if choice.epsilon:
         log.info("epsilon: %.4g (%s)", choice.epsilon, choice.epsilon_reason)
-    accuracy: float | None = job.settings.tol
+    accuracy: float | None = first_accuracy(job.settings.tol, job.survey.count, len(job.survey.varying))
     while True:
         plan = make_plan(job, choice, accuracy)
         log.info("method: %s (%s)", plan.chosen.method, plan.method_reason)

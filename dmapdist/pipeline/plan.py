@@ -57,6 +57,11 @@ def may_change_kernel(job: Job) -> bool:
     return settings.kernel_object.name == settings.epsilon == settings.method == "auto" and not settings.target
 
 
+def first_accuracy(tol: float, count: int, dimensions: int) -> float:
+    """For the first grid. Its errors average out over many samples, and in three dimensions nodes are dear."""
+    return 4 * tol if dimensions == GRID_DIMENSIONS and count >= 300_000 else tol
+
+
 def fair_work(job: Job) -> float:
     return _FAIR_SECONDS + _FAIR_MULTIPLE * costs.adaptive_work(job)
 
