@@ -17,7 +17,7 @@ import zarr
 from distributed import Client
 
 import dmapdist
-from dmapdist.cli.cluster import local_cluster
+from dmapdist.jobs.cluster import local_cluster
 
 CORES = 2
 

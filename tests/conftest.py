@@ -14,7 +14,7 @@ import pytest  # noqa: E402
 from distributed import Client  # noqa: E402
 from hypothesis import Phase, settings  # noqa: E402
 
-from dmapdist.cli.cluster import local_cluster  # noqa: E402
+from dmapdist.jobs.cluster import local_cluster  # noqa: E402
 
 settings.register_profile(
     "quick", max_examples=20, deadline=None, derandomize=True, database=None, phases=[Phase.generate]

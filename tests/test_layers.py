@@ -7,7 +7,7 @@ import pytest
 
 import dmapdist
 
-LAYERS = ["kernels", "solvers", "storage", "operators", "pipeline", "analysis", "interfaces", "cli"]
+LAYERS = ["kernels", "solvers", "storage", "operators", "pipeline", "analysis", "interfaces", "jobs", "cli"]
 PACKAGE = Path(dmapdist.__file__).parent
 
 

@@ -12,7 +12,7 @@ from faults import assert_same_answer, at_step, wait_until
 from reference import box
 
 from dmapdist import Resources, SettingsError, TransientError, diffusion_map, open_points
-from dmapdist.cli.cluster import local_cluster
+from dmapdist.jobs.cluster import local_cluster
 from dmapdist.operators import cluster as cluster_module
 from dmapdist.pipeline import checkpoints
 

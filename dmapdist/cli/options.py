@@ -1,8 +1,9 @@
 """Options that several commands share. Their names mirror the Python arguments."""
 
 import argparse
-import math
 from typing import Any
+
+from dmapdist.periods import period
 
 SETTINGS = (
     "n_modes",
@@ -69,9 +70,3 @@ def given(options: argparse.Namespace, names: tuple[str, ...]) -> dict[str, Any]
 
 def number_or_auto(text: str) -> float | str:
     return text if text == "auto" else float(text)
-
-
-def period(text: str) -> float | None:
-    if text.lower() == "none":
-        return None
-    return float(text[:-2] or 1) * math.pi if text.endswith("pi") else float(text)

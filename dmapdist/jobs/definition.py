@@ -9,10 +9,10 @@ from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
-from dmapdist.cli.cluster import TLS_FILES, ClusterOptions
-from dmapdist.cli.options import period
 from dmapdist.errors import SettingsError
+from dmapdist.jobs.cluster import TLS_FILES, ClusterOptions
 from dmapdist.kernel_types import Kernel, as_kernel
+from dmapdist.periods import period
 from dmapdist.pipeline.fit import diffusion_map
 from dmapdist.pipeline.settings import Settings
 from dmapdist.resources import Resources

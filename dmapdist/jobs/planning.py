@@ -3,7 +3,7 @@
 from dataclasses import fields, replace
 from typing import Any
 
-from dmapdist.cli.cluster import open_client
+from dmapdist.jobs.cluster import open_client
 from dmapdist.jobs.definition import Job
 from dmapdist.pipeline.opening import open_job
 from dmapdist.pipeline.plan import choose_operator, make_plan

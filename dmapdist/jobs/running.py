@@ -5,7 +5,7 @@ from typing import Any
 
 import xarray as xr
 
-from dmapdist.cli.cluster import open_client
+from dmapdist.jobs.cluster import open_client
 from dmapdist.jobs.definition import Job
 from dmapdist.pipeline.fit import diffusion_map
 from dmapdist.resources import Resources

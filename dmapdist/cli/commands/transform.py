@@ -31,7 +31,7 @@ def register(commands: Any) -> None:
 
 def execute(options: argparse.Namespace) -> None:
     from dmapdist import open_points, open_result, transform
-    from dmapdist.cli.cluster import open_client
+    from dmapdist.jobs.cluster import open_client
 
     resources = Resources(**shared.given(options, shared.RESOURCES))
     result, reading = open_result(options.result), shared.given(options, _READING)
