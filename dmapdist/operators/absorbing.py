@@ -6,7 +6,7 @@ from scipy.sparse import diags_array
 from dmapdist.arrays import Array
 from dmapdist.errors import ConvergenceError
 from dmapdist.kernels.gaussian import Gaussian, sparse_matrix
-from dmapdist.operators.coarse import Coarse, Groups
+from dmapdist.operators.coarse import Coarse, Groups, count_groups
 from dmapdist.operators.partitioned import Partitioned, Parts
 from dmapdist.solvers.graph_modes import GraphModes
 from dmapdist.solvers.multigrid import build_multigrid, without_diagonal
@@ -18,17 +18,13 @@ def absorbing_correction(
     space: Partitioned, groups: Parts, free: Parts, kernel: Gaussian, memory: float
 ) -> Product | None:
     """``groups`` weigh the stationary law, and ``free`` is its part that does not absorb. None if they do not fit."""
-    runner, ends = space.runner, np.cumsum(space.collect(_count, groups)).tolist()
+    runner, ends = space.runner, np.cumsum(space.collect(count_groups, groups)).tolist()
     masses = space.map(_free_mass, groups, free)
     (model,) = runner.map(_model, [(groups.handles, masses.handles, kernel, memory)])
     if not runner.gather(runner.map(bool, [(model,)]))[0]:
         return None
     spans = Parts([slice(*span) for span in zip([0, *ends], ends, strict=False)])
     return Coarse(space, space.map(_labels, groups), spans, model).correction(free, np.float64)
-
-
-def _count(groups: Groups) -> int:
-    return len(groups.mass)
 
 
 def _labels(groups: Groups) -> Array:

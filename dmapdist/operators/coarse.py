@@ -109,7 +109,7 @@ def pilot_on_groups(
     space: Partitioned, groups: Parts, kernel: Gaussian, alpha: float | None, n_modes: int, memory: float
 ) -> Pilot | None:
     """None if the centres' kernel needs more than ``memory`` bytes."""
-    runner, spans = space.runner, spans_of(space.collect(_count, groups))
+    runner, spans = space.runner, spans_of(space.collect(count_groups, groups))
     (model,) = runner.map(_solve_model, [(groups.handles, kernel, alpha, n_modes, memory)])
     (summary,) = runner.gather(runner.map(_summarise, [(model,)]))
     if summary is None:
@@ -167,7 +167,7 @@ def _summarise(model: _Model | None) -> tuple[Array, float] | None:
     return model and (model.modes.gaps, model.amplification)
 
 
-def _count(groups: Groups) -> int:
+def count_groups(groups: Groups) -> int:
     return len(groups.mass)
 
 
