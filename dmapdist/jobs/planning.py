@@ -6,7 +6,7 @@ from typing import Any
 from dmapdist.jobs.cluster import open_client
 from dmapdist.jobs.definition import Job
 from dmapdist.pipeline.opening import open_job
-from dmapdist.pipeline.plan import choose_operator, make_plan
+from dmapdist.pipeline.plan import choose_operator, first_accuracy, make_plan
 from dmapdist.pipeline.reference import open_reference
 from dmapdist.pipeline.settings import Settings
 from dmapdist.resources import Resources
@@ -29,7 +29,8 @@ def plan_job(job: Job) -> dict[str, Any]:
     else:
         points = with_weights(points, weights)
     with open_client(resources, **job.cluster) as client, open_job(points, settings, client, resources) as surveyed:
-        plan = make_plan(surveyed, choose_operator(surveyed), settings.tol)
+        accuracy = first_accuracy(settings.tol, surveyed.survey.count, len(surveyed.survey.varying))
+        plan = make_plan(surveyed, choose_operator(surveyed), accuracy)
         return {
             "status": "planned",
             "exit_code": 0,
