@@ -9,7 +9,7 @@ from dmapdist.kernels.gaussian import Gaussian
 from dmapdist.kernels.tiling import sort_into_tiles
 from dmapdist.operators.blocks import build_blocks
 from dmapdist.operators.partitioned import Partitioned, Parts
-from dmapdist.operators.runner import Threads
+from dmapdist.operators.threads import Threads
 from dmapdist.solvers.sinkhorn import normalise
 from dmapdist.solvers.space import InMemory
 

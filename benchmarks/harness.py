@@ -1,7 +1,9 @@
 """What the benchmarks share: clocks, memory, data and clusters."""
 
 import itertools
+import multiprocessing
 import os
+import resource
 import tempfile
 import threading
 import time
@@ -9,7 +11,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import psutil
@@ -41,9 +43,10 @@ def timed(function: Callable[[], Any], repeats: int = 1) -> tuple[float, Any]:
 
 @dataclass
 class Peaks:
-    """Resident memory in GB: of this process and its children together, and of the largest child."""
+    """Resident memory in GB: of this process and its children together, of those alone, and of the largest."""
 
     total: float = 0.0
+    children: float = 0.0
     child: float = 0.0
 
 
@@ -58,9 +61,10 @@ def peak_memory() -> Iterator[Peaks]:
                 return
             with suppress(psutil.Error):
                 # Listing the children is slow enough to disturb a timing.
-                found = found if tick % 30 else own.children(recursive=True)
+                found = found if tick % 10 else own.children(recursive=True)
                 children = [child.memory_info().rss / 1e9 for child in found if child.is_running()]
                 peaks.total = max(peaks.total, own.memory_info().rss / 1e9 + sum(children))
+                peaks.children = max(peaks.children, sum(children))
                 peaks.child = max([peaks.child, *children])
 
     watcher = threading.Thread(target=watch)
@@ -70,6 +74,50 @@ def peak_memory() -> Iterator[Peaks]:
     finally:
         done.set()
         watcher.join()
+
+
+class Measured(NamedTuple):
+    seconds: float
+    gb: float
+    """The peak of the process or, if larger, of it and its children together."""
+    value: Any = None
+    stopped: bool = False
+    """At the time limit, so both figures are lower bounds."""
+
+
+def measure(function: Callable[[], Any], limit: float = 1800, warm_up: Callable[[], Any] = int) -> Measured:
+    """In a forked process, which gives it a peak of its own and lets it be stopped. Quick calls are repeated."""
+    receiver, sender = multiprocessing.Pipe(duplex=False)
+
+    def run() -> None:
+        try:
+            warm_up()
+            sender.send(None)
+            seconds, value = timed(function)
+            sender.send(None)
+            peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
+            seconds = min(seconds, timed(function, 3 if seconds < 0.5 else 1)[0]) if seconds < 3 else seconds
+            sender.send(Measured(seconds, peak, value))
+        except Exception as error:
+            sender.send(error)
+
+    child = multiprocessing.get_context("fork").Process(target=run)
+    child.start()
+    sender.close()
+    answer = receiver.recv()
+    with peak_memory() as peaks:
+        finished = receiver.poll(limit)
+    while finished and answer is None:
+        answer = receiver.recv()
+    child.kill()
+    child.join()
+    if isinstance(answer, Exception):
+        raise answer
+    return (
+        answer._replace(gb=max(answer.gb, peaks.children))
+        if finished
+        else Measured(limit, peaks.children, stopped=True)
+    )
 
 
 @contextmanager

@@ -2,9 +2,9 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields
-from numbers import Integral
 from typing import Any, ClassVar
 
+from dmapdist.checks import check, check_whole, is_number
 from dmapdist.errors import SettingsError
 
 METRICS = ("euclidean", "cosine")
@@ -18,8 +18,7 @@ class Kernel:
     metric: str = "euclidean"
 
     def __post_init__(self) -> None:
-        if self.metric not in METRICS:
-            raise SettingsError(f"metric must be one of {', '.join(METRICS)}, not {self.metric!r}.")
+        check("metric", self.metric, self.metric in METRICS, f"one of {', '.join(METRICS)}")
 
 
 @dataclass(frozen=True)
@@ -49,8 +48,7 @@ class AdaptiveKernel(Kernel):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if not (isinstance(self.neighbors, Integral) and 2 <= self.neighbors <= 1000):
-            raise SettingsError(f"neighbors must be a whole number from 2 to 1000, not {self.neighbors!r}.")
+        check_whole("neighbors", self.neighbors, 2, 1000)
 
 
 @dataclass(frozen=True)
@@ -67,10 +65,9 @@ class VariableKernel(Kernel):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if not -1 <= self.beta <= 0:
-            raise SettingsError(f"beta must be from -1 to 0, not {self.beta!r}.")
-        if self.dimension is not None and not 0 < self.dimension <= 20:
-            raise SettingsError(f"dimension must be above 0 and at most 20, not {self.dimension!r}.")
+        check("beta", self.beta, is_number(self.beta, -1, 0), "a number from -1 to 0")
+        valid = self.dimension is None or is_number(self.dimension, 1e-3, 20)
+        check("dimension", self.dimension, valid, "a number above 0 and at most 20")
 
 
 @dataclass(frozen=True)

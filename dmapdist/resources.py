@@ -1,11 +1,10 @@
 """How a job may run."""
 
-import math
 import os
 from dataclasses import dataclass, field
-from numbers import Integral, Real
 from typing import Any
 
+from dmapdist.checks import check, check_whole, is_number
 from dmapdist.errors import SettingsError
 
 
@@ -39,18 +38,14 @@ class Resources:
     storage_options: dict[str, Any] | None = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
-        if self.memory_bytes is not None and self.memory_bytes <= 0:
-            raise SettingsError(f"memory_limit must be positive, not {self.memory_limit!r}.")
-        self._require("max_workers", self.max_workers is None or _is(Integral, self.max_workers, 1), "1 or more")
-        self._require("priority", _is(Real, self.priority, -math.inf), "a number")
-        self._require("worker_timeout", _is(Real, self.worker_timeout, 0), "a number of seconds")
-        self._require("scratch", isinstance(self.scratch, str | os.PathLike | None), "a path or URL")
+        check("memory_limit", self.memory_limit, self.memory_bytes is None or self.memory_bytes > 0, "positive")
+        if self.max_workers is not None:
+            check_whole("max_workers", self.max_workers, 1)
+        check("priority", self.priority, is_number(self.priority), "a number")
+        check("worker_timeout", self.worker_timeout, is_number(self.worker_timeout, 0), "a number of seconds")
+        check("scratch", self.scratch, isinstance(self.scratch, str | os.PathLike | None), "a path or URL")
         if not isinstance(self.storage_options, dict | None):
             raise SettingsError("storage_options must be a table of fsspec options.")
-
-    def _require(self, name: str, valid: bool, expected: str) -> None:
-        if not valid:
-            raise SettingsError(f"{name} must be {expected}, not {getattr(self, name)!r}.")
 
     @property
     def memory_bytes(self) -> int | None:
@@ -60,7 +55,3 @@ class Resources:
             return None if self.memory_limit is None else parse_bytes(self.memory_limit)
         except (ValueError, OverflowError, AttributeError) as error:
             raise SettingsError(f"memory_limit must be a size such as '4GB', not {self.memory_limit!r}.") from error
-
-
-def _is(kind: type, value: Any, least: float) -> bool:
-    return isinstance(value, kind) and not isinstance(value, bool) and value >= least  # type: ignore[operator]

@@ -1,12 +1,19 @@
 """Tile arithmetic against the kernel written out."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 from reference import kernel_matrix
 
-from dmapdist.kernels.gaussian import Gaussian, apply_strips, find_strips, keep_strips, scaled_rows, sparse_matrix
-from dmapdist.kernels.tiling import sort_into_tiles, wrap
+from dmapdist.kernels.exact_rows import scaled_rows
+from dmapdist.kernels.gaussian import Gaussian
+from dmapdist.kernels.periodic import wrap
+from dmapdist.kernels.products import apply_strips, keep_strips, sparse_matrix
+from dmapdist.kernels.sharing import in_shares, lend
+from dmapdist.kernels.strips import find_strips
+from dmapdist.kernels.tiling import sort_into_tiles
 
 
 @given(
@@ -50,3 +57,15 @@ def test_many_features():
     kernel, ones = Gaussian(400.0, np.zeros(700), 1e-12, 1e-5), np.ones((200, 1))
     sums = apply_strips(kernel, tiles, tiles.points, find_strips(kernel, tiles, None), ones, ones)[0]
     np.testing.assert_allclose(sums, kernel_matrix(tiles.points, tiles.points, 400.0) @ ones, rtol=1e-5)
+
+
+def test_lent_threads_do_not_change_a_product():
+    tiles = sort_into_tiles(np.random.default_rng(0).normal(size=(3000, 3)))[1]
+    kernel, block = Gaussian(0.1, np.zeros(3)), np.random.default_rng(1).normal(size=(3000, 5))
+    strips = find_strips(kernel, tiles, None)
+    alone = apply_strips(kernel, tiles, tiles.points, strips, block, block)[0]
+    with ThreadPoolExecutor(3) as pool, lend(pool, 3):
+        partly_kept = keep_strips(kernel, tiles, tiles.points, strips, 0.6)
+        shared = apply_strips(kernel, tiles, tiles.points, partly_kept, block, block)[0]
+        assert in_shares(lambda rows: (rows.start, rows.stop), 100, 1e9, 16) == [(0, 32), (32, 64), (64, 100)]
+    np.testing.assert_allclose(shared, alone, atol=1e-12)

@@ -19,7 +19,9 @@ from dmapdist import (
     SettingsError,
     VariableKernel,
     diffusion_map,
+    transform,
 )
+from dmapdist.kernels import neighbors
 from dmapdist.operators import search
 from dmapdist.storage.preparation import prepare_like
 
@@ -64,8 +66,8 @@ def test_adaptive_on_a_cluster(client, partitions, tmp_path):
 
 
 def test_approximate_search_reports_its_true_recall(monkeypatch, partitions):
-    monkeypatch.setattr(search, "_EXACT_PAIRS", 0)
-    monkeypatch.setattr(search, "_ENOUGH", ((0, 0.97),))
+    monkeypatch.setattr(search, "_EXACT_WORK", 0)
+    monkeypatch.setattr(search, "_WORK_PER_MISS", 0)
     partitions(3)
     points = np.random.default_rng(0).normal(size=(12_000, 8))
     result = diffusion_map(points, n_modes=3, kernel="adaptive")
@@ -73,6 +75,20 @@ def test_approximate_search_reports_its_true_recall(monkeypatch, partitions):
     recall = (result.neighbor.values[:, :, None] == exact[:, None]).any(axis=2).mean()
     assert 0.95 <= recall < 1
     assert result.attrs["neighbor_recall"] == pytest.approx(recall, abs=0.01)
+
+
+def test_approximate_search_links_no_far_branches(monkeypatch):
+    """Sorting leaves a few samples of one branch in a tile of another. Lists are shortened as if cells were many."""
+    monkeypatch.setattr(neighbors, "SHORT_LIST", 6)
+    monkeypatch.setattr(search, "_SPARE_CELLS", 0)
+    generator = np.random.default_rng(0)
+    points = generator.normal(size=(40, 12))[generator.integers(40, size=20_000)]
+    points += 0.1 * generator.normal(size=points.shape)
+    result = diffusion_map(points, n_modes=2, kernel="adaptive")
+    widest = np.argsort(result.radius.values)[-200:]
+    assert (result.radius.values[widest] < 1.3 * cKDTree(points).query(points[widest], 16)[0][:, -1]).all()
+    scattered = transform(result, points[::97]).eigenvector
+    np.testing.assert_allclose(scattered, result.eigenvector[::97], atol=1e-9)
 
 
 def test_copies_and_weightless_samples(partitions):

@@ -10,7 +10,7 @@ from zarr.codecs import Crc32cCodec
 
 from dmapdist.analysis.fitted import Frame
 from dmapdist.analysis.tables import waves
-from dmapdist.arrays import Array
+from dmapdist.arrays import Rows
 from dmapdist.errors import SettingsError
 from dmapdist.operators.runner import Runner
 from dmapdist.storage.locations import Location
@@ -18,8 +18,6 @@ from dmapdist.storage.publish import check_output
 from dmapdist.storage.result import is_result, open_result, write_summary
 from dmapdist.storage.schema import FORMAT_VERSION
 from dmapdist.version import __version__
-
-Rows = dict[str, Array]
 
 
 class Spec(NamedTuple):

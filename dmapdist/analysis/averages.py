@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from dmapdist.analysis.fitted import Fitted, Result, Values, require_whole, unprepared
+from dmapdist.analysis.fitted import Fitted, Result, Values, unprepared
 from dmapdist.analysis.session import Client, Session, open_session
 from dmapdist.arrays import Array
+from dmapdist.checks import check_whole
 from dmapdist.errors import InputError, SettingsError
 from dmapdist.resources import Resources
 from dmapdist.storage.preparation import on_grid
@@ -92,7 +93,7 @@ def bin_edges(session: Session, tables: list[Any], axes: int, bins: Any) -> list
             continue
         if bounds is None:
             bounds = np.vstack(session.each(_bounds, session.table("stationary"), *tables, width=axes))
-        edges.append(np.histogram_bin_edges(bounds[:, axis], require_whole("bins", one, 1, _MOST_BINS)))
+        edges.append(np.histogram_bin_edges(bounds[:, axis], check_whole("bins", one, 1, _MOST_BINS)))
     if np.prod([len(along) - 1.0 for along in edges]) > _MOST_BINS:
         raise SettingsError(f"{axes} coordinates with these bins make too large a histogram. Choose fewer of either.")
     return edges

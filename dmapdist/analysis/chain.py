@@ -6,7 +6,7 @@ from typing import Protocol
 
 import numpy as np
 
-from dmapdist.analysis.answers import Answer, Rows
+from dmapdist.analysis.answers import Answer
 from dmapdist.analysis.graphs import rebuild_graph
 from dmapdist.analysis.lattice_chain import LatticeChain
 from dmapdist.analysis.layouts import held_bytes, sort_result
@@ -17,7 +17,7 @@ from dmapdist.analysis.smoothing import Smoothed, tile_kernel
 from dmapdist.analysis.spectral import Spectral
 from dmapdist.analysis.stepping import Stepper
 from dmapdist.analysis.tables import Derived, Stored, Table
-from dmapdist.arrays import Array
+from dmapdist.arrays import Array, Rows
 from dmapdist.operators.blocks import build_blocks
 
 _SMALLEST_GAP_FOR_FLOAT32 = 1e-5

@@ -7,12 +7,13 @@ import scipy.linalg
 import xarray as xr
 from scipy.spatial.distance import cdist
 
-from dmapdist.analysis.answers import Rows, Spec
-from dmapdist.analysis.fitted import Fitted, Result, require_whole
+from dmapdist.analysis.answers import Spec
+from dmapdist.analysis.fitted import Fitted, Result
 from dmapdist.analysis.session import Client, Output, open_session
 from dmapdist.analysis.subsample import draw_subsample
 from dmapdist.analysis.tables import Derived, Stored, Table
-from dmapdist.arrays import Array
+from dmapdist.arrays import Array, Rows
+from dmapdist.checks import check_whole
 from dmapdist.errors import InputError, SettingsError
 from dmapdist.resources import Resources
 
@@ -50,7 +51,7 @@ def cluster(
             raise SettingsError("No gap shows among these modes. Fit more of them, or give n_clusters.")
         clear = np.flatnonzero(jumps >= _CLEAR_GAP)
         n_clusters = 2 + int(clear[-1] if len(clear) else jumps.argmax())
-    count = require_whole("n_clusters", n_clusters, 1, fitted.n_modes + 1)
+    count = check_whole("n_clusters", n_clusters, 1, fitted.n_modes + 1)
     with open_session(fitted, client, resources, output, overwrite) as session:
         modes = Stored(session.table("eigenvector").array, None, slice(0, max(count - 1, 1)))
         weights, drawn = draw_subsample(session, modes, modes.shape[1], _SUBSAMPLE)

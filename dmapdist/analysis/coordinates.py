@@ -7,12 +7,13 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from dmapdist.analysis.answers import Rows, Spec
+from dmapdist.analysis.answers import Spec
 from dmapdist.analysis.components import find_components
-from dmapdist.analysis.fitted import Fitted, Result, require_time
+from dmapdist.analysis.fitted import Fitted, Result
 from dmapdist.analysis.session import Client, Output, Session, open_session
 from dmapdist.analysis.tables import Derived, Table
-from dmapdist.arrays import Array
+from dmapdist.arrays import Array, Rows
+from dmapdist.checks import check_time
 from dmapdist.errors import InputError
 from dmapdist.resources import Resources
 
@@ -31,7 +32,7 @@ def embed(
     They are lazy if the result is.
     """
     fitted = Fitted.of(result, resources)
-    factors = np.exp(-fitted.rates * require_time(t))
+    factors = np.exp(-fitted.rates * check_time(t))
     spec = Spec(f"diffusion coordinate at t = {t:g}", {"mode": fitted.n_modes})
     if output is None:
         vectors = fitted.result["eigenvector"]

@@ -7,14 +7,15 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from dmapdist.analysis.answers import Rows, Spec
+from dmapdist.analysis.answers import Spec
 from dmapdist.analysis.chain import deliver, open_chain
-from dmapdist.analysis.fitted import Fitted, Result, Values, require_time, require_whole
+from dmapdist.analysis.fitted import Fitted, Result, Values
 from dmapdist.analysis.interpolation import describe, value_columns
 from dmapdist.analysis.session import Client, Output, Session, open_session
 from dmapdist.analysis.spectral import Spectral
 from dmapdist.analysis.tables import Table, split_columns
-from dmapdist.arrays import Array
+from dmapdist.arrays import Array, Rows
+from dmapdist.checks import check_time, check_whole
 from dmapdist.errors import SettingsError
 from dmapdist.progress import stage
 from dmapdist.resources import Resources
@@ -43,10 +44,10 @@ def evolve(
     if (t is None) == (steps is None):
         raise SettingsError("Give either t or steps.")
     if t is None:
-        function = partial(_power, require_whole("steps", steps, 0))
+        function = partial(_power, check_whole("steps", steps, 0))
     else:
         _require_generator(fitted, "Give whole steps= instead of t.")
-        function = partial(_of_generator, partial(_heat, require_time(t)), fitted.epsilon, fitted.kernel)
+        function = partial(_of_generator, partial(_heat, check_time(t)), fitted.epsilon, fitted.kernel)
     given = fitted.values(values, "values")
     with open_session(fitted, client, resources, output, overwrite, given.width) as session:
         return _apply(session, Spectral.of(fitted, function), given, *describe(given, "evolved"), exact=False)

@@ -3,7 +3,6 @@
 import os
 from dataclasses import dataclass
 from functools import cached_property
-from numbers import Integral, Real
 from typing import Any, NamedTuple
 
 import dask.array
@@ -224,19 +223,6 @@ def unprepared(recipe: Recipe, differences: Array) -> Array:
     if recipe.scale is None:
         return differences
     return np.divide(differences, recipe.scale, out=np.full_like(differences, np.nan), where=recipe.scale != 0)
-
-
-def require_whole(name: str, value: Any, least: int, most: float = np.inf) -> int:
-    if not isinstance(value, Integral) or isinstance(value, bool) or not least <= int(value) <= most:
-        span = f"from {least} to {most}" if most < np.inf else f"that is {least} or more"
-        raise SettingsError(f"{name} must be a whole number {span}, not {value!r}.")
-    return int(value)
-
-
-def require_time(value: Any) -> float:
-    if not isinstance(value, Real) or isinstance(value, bool) or not 0 <= float(value) < np.inf:
-        raise SettingsError(f"t must be a finite number, 0 or more, not {value!r}.")
-    return float(value)
 
 
 def _as_array(given: Any, what: str) -> Any:

@@ -7,14 +7,15 @@ import numpy as np
 import scipy.linalg
 import xarray as xr
 
-from dmapdist.analysis.answers import Rows, Spec
+from dmapdist.analysis.answers import Spec
 from dmapdist.analysis.averages import bin_edges
-from dmapdist.analysis.fitted import Fitted, Result, require_whole
+from dmapdist.analysis.fitted import Fitted, Result
 from dmapdist.analysis.interpolation import Interpolation, open_queries
 from dmapdist.analysis.session import Client, Output, Session, open_session
 from dmapdist.analysis.smoothing import Smoothed
 from dmapdist.analysis.tables import Derived, Stored, Table
-from dmapdist.arrays import Array
+from dmapdist.arrays import Array, Rows
+from dmapdist.checks import check_whole
 from dmapdist.errors import InputError
 from dmapdist.pipeline.survey import runs_of
 from dmapdist.resources import Resources
@@ -51,7 +52,7 @@ def forecast(
         ``mean`` and ``std`` by sample and lead, ``isolated`` for starts far from the data, and with ``bins``,
         ``density`` by sample, lead and bin.
     """
-    fitted, steps = Fitted.of(result, resources), require_whole("steps", steps, 1)
+    fitted, steps = Fitted.of(result, resources), check_whole("steps", steps, 1)
     values = fitted.values(observable, "observable")
     if values.width > 1:
         raise InputError(f"observable must have one value per sample, not {values.width}. Forecast each in turn.")
@@ -104,7 +105,7 @@ def timescales(result: Result, lag: Any, *, client: Client = None, resources: Re
     """
     fitted, lags = (
         Fitted.of(result, resources),
-        [require_whole("lag", one, 1) for one in np.ravel(lag).tolist() or [lag]],
+        [check_whole("lag", one, 1) for one in np.ravel(lag).tolist() or [lag]],
     )
     with open_session(fitted, client, resources) as session:
         # Constants stay constant, so the first row and column hold the eigenvalue 1 alone.

@@ -10,14 +10,13 @@ from scipy.sparse import csr_array
 from dmapdist.analysis.fitted import Fitted
 from dmapdist.analysis.layouts import count_partitions, load_table, sort_result, spread_of
 from dmapdist.analysis.session import Session
-from dmapdist.analysis.tables import Table
 from dmapdist.arrays import Array
 from dmapdist.kernels.graph import compact
 from dmapdist.operators.adaptive import Nodes, arrange_nodes, entries
 from dmapdist.operators.coarse import spans_of
 from dmapdist.operators.formula import Formula, build_formula_graph
-from dmapdist.operators.graph import Graph, build_graph
-from dmapdist.operators.partitioned import Partitioned, Parts
+from dmapdist.operators.graph import Graph, build_graph, side_by_side, stored_graph
+from dmapdist.operators.partitioned import Parts
 from dmapdist.operators.shuffle import Layout
 from dmapdist.pipeline.formula_fit import gaussian_cutoff, gaussian_profile
 from dmapdist.pipeline.survey import runs_of
@@ -57,7 +56,7 @@ def sort_nodes(session: Session) -> Layout:
 
 
 def node_of_each_row(nodes: Nodes) -> Array:
-    return np.append(np.arange(_count_nodes(nodes)), nodes.copies)
+    return np.append(np.arange(nodes.size), nodes.copies)
 
 
 def _adaptive(session: Session) -> tuple[Layout, Graph]:
@@ -74,13 +73,9 @@ def _adaptive(session: Session) -> tuple[Layout, Graph]:
         )
         for p, (own, wanted) in enumerate(zip(sides, neighbours.handles, strict=True))
     ]
-    spans = spans_of(space.collect(_count_nodes, nodes))
-    graph = build_graph(space, space.map(_joined, Parts(blocks)), spans, space.map(getattr, nodes, "copies"))
+    spans = spans_of(space.collect(getattr, nodes, "size"))
+    graph = build_graph(space, space.map(side_by_side, Parts(blocks)), spans, space.map(getattr, nodes, "copies"))
     return Layout(space, Parts([]), layout.rows, layout.weights), graph
-
-
-def _count_nodes(nodes: Nodes) -> int:
-    return len(nodes.weightless) + (len(nodes.cells.points) if nodes.cells else 0)
 
 
 def _links(
@@ -101,24 +96,7 @@ def _links(
     return compact(links + scipy.sparse.eye_array(len(points), format="csr") if own else links)
 
 
-def _joined(blocks: list[csr_array]) -> csr_array:
-    return compact(scipy.sparse.hstack(blocks, format="csr"))
-
-
 def _precomputed(session: Session) -> tuple[Layout, Graph]:
     runs = runs_of(session.pieces(), count_partitions(session))
-    space, spans = Partitioned(session.runner, len(runs)), Parts([slice(run[0].start, run[-1].stop) for run in runs])
     stored = [session.table(f"affinity_{name}") for name in ("data", "indices", "indptr")]
-    graph = build_graph(space, space.map(_stored_rows, spans, *stored, session.fitted.count), spans)
-    return Layout(space, Parts([]), space.map(_row_numbers, spans), Parts([])), graph
-
-
-def _stored_rows(span: slice, data: Table, indices: Table, indptr: Table, count: int) -> csr_array:
-    pointers = indptr[span.start : span.stop + 1][:, 0].astype(np.int64)
-    held = slice(int(pointers[0]), int(pointers[-1]))
-    parts = data[held][:, 0], indices[held][:, 0].astype(np.int64), pointers - pointers[0]
-    return compact(csr_array(parts, shape=(len(pointers) - 1, count), copy=True))
-
-
-def _row_numbers(span: slice) -> Array:
-    return np.arange(span.start, span.stop)
+    return stored_graph(session.runner, [slice(run[0].start, run[-1].stop) for run in runs], stored)

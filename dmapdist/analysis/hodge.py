@@ -11,12 +11,13 @@ import numpy as np
 import scipy.linalg
 import xarray as xr
 
-from dmapdist.analysis.answers import Rows, Spec
-from dmapdist.analysis.fitted import Fitted, Result, require_whole
+from dmapdist.analysis.answers import Spec
+from dmapdist.analysis.fitted import Fitted, Result
 from dmapdist.analysis.interpolation import Interpolation, before_step, open_queries, require_gradients
 from dmapdist.analysis.session import Client, Output, Session, open_session
 from dmapdist.analysis.smoothing import Smoothed
-from dmapdist.arrays import Array
+from dmapdist.arrays import Array, Rows
+from dmapdist.checks import check_whole
 from dmapdist.errors import SettingsError
 from dmapdist.kernel_types import WITHOUT_EPSILON
 from dmapdist.resources import Resources
@@ -89,13 +90,13 @@ def _numbers(n: int) -> xr.Variable:
 
 
 def _solve(session: Session, n: int, frame_modes: int | None) -> _Forms:
-    fitted, n = session.fitted, require_whole("n", n, 1)
+    fitted, n = session.fitted, check_whole("n", n, 1)
     if fitted.kernel in WITHOUT_EPSILON:
         raise SettingsError(
             f"Exterior calculus needs the rates of a diffusion, and those of the {fitted.kernel} "
             "kernel are per step. Fit with kernel='gaussian'."
         )
-    size = 1 + require_whole("frame_modes", frame_modes or _frame_size(fitted.rates), 1, min(fitted.n_modes, 60))
+    size = 1 + check_whole("frame_modes", frame_modes or _frame_size(fitted.rates), 1, min(fitted.n_modes, 60))
     tables = session.table("stationary"), session.table("eigenvector")
     triples = session.total(partial(_triple_products, size), *tables)
     gram, energy = _galerkin(triples, np.append(0, 2 * fitted.rates))

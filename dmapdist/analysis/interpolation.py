@@ -8,14 +8,14 @@ import numpy as np
 import xarray as xr
 from dask.tokenize import tokenize
 
-from dmapdist.analysis.answers import Answer, Rows, Spec
+from dmapdist.analysis.answers import Answer, Spec
 from dmapdist.analysis.fitted import Fitted, Frame, Result, Values
 from dmapdist.analysis.on_landmarks import stored_charges
 from dmapdist.analysis.session import Client, Output, Session, open_session
 from dmapdist.analysis.smoothing import Smoothed
 from dmapdist.analysis.stepping import Stepper
 from dmapdist.analysis.tables import Derived, Stored, Table, split_columns, split_rows
-from dmapdist.arrays import Array
+from dmapdist.arrays import Array, Rows
 from dmapdist.errors import InputError, SettingsError
 from dmapdist.kernels.rows import scan_rows
 from dmapdist.progress import stage

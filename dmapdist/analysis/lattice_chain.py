@@ -12,18 +12,14 @@ from dmapdist.analysis.on_lattice import Covering, OnLattice
 from dmapdist.analysis.spectral import Spectral
 from dmapdist.analysis.tables import Derived, Stored, Table, side_by_side
 from dmapdist.arrays import Array
-from dmapdist.kernels.lattice import Field, label_rows
+from dmapdist.kernels.lattice import Field
 from dmapdist.operators.absorbing import absorbing_correction
-from dmapdist.operators.coarse import make_groups
-from dmapdist.operators.grid import Grid
-from dmapdist.operators.partitioned import Partitioned, Parts
-from dmapdist.operators.runner import Handle, Threads
+from dmapdist.operators.grid import Grid, group_sites
+from dmapdist.operators.partitioned import Parts, on_arrays
+from dmapdist.operators.runner import Handle
 from dmapdist.operators.staging import StagedArray
-from dmapdist.resources import Resources
 from dmapdist.solvers.linear import solve_absorbing
 from dmapdist.solvers.space import InMemory, Product
-
-_SITES_PER_GROUP = 3
 
 
 class _Steps(NamedTuple):
@@ -36,18 +32,22 @@ class _Steps(NamedTuple):
 class LatticeChain:
     def __init__(self, lattice: OnLattice) -> None:
         self._lattice, self._session = lattice, lattice.session
-        self._steps = self._session.task(_steps, lattice.covering)
+        self._steps = self._session.runner.task(_steps, lattice.covering)
         self.most_columns = self._session.spare_values / lattice.nodes
 
     def apply(self, spectral: Spectral, values: Table, width: int) -> Stored:
         session, measure = self._session, self._lattice.measure(values, width)
-        solved = session.task(_apply, self._lattice.covering, self._steps, spectral, measure, 4 * session.spare_values)
+        solved = session.runner.task(
+            _apply, self._lattice.covering, self._steps, spectral, measure, 4 * session.spare_values
+        )
         return self._at_samples(solved, values, width)
 
     def absorb(self, free: Table, source: Table, gap: float) -> Stored:
         session, measures = self._session, self._lattice.measure(Derived(side_by_side, free, source), 2)
         limits = session.fitted.tol, gap, session.runner.memory / 5
-        return self._at_samples(session.task(_absorb, self._lattice.covering, self._steps, measures, *limits), None, 1)
+        return self._at_samples(
+            session.runner.task(_absorb, self._lattice.covering, self._steps, measures, *limits), None, 1
+        )
 
     def _at_samples(self, solved: Handle, values: Table | None, width: int) -> Stored:
         session, pieces = self._session, self._session.pieces(width)
@@ -87,15 +87,10 @@ def _absorb(
 
 def _preconditioner(grid: Grid, whole: Array, free: Array, memory: float) -> Product | None:
     """The sites stand in for samples, with the square of T's leading vector as their stationary law."""
-    resolution, sites, total = grid.resolution, grid.factor.transfer.coordinates, np.square(whole).sum()
-    stationary = np.square(whole[:, 0]) / total
-    stationary[stationary < 1e-30] = 0
-    positions = sites[:, 3 - len(resolution.axes) :] * resolution.site_steps()
-    groups = make_groups(positions, stationary, label_rows(sites // _SITES_PER_GROUP)[0], 2 * resolution.width)
-    kernel = resolution.kernel._replace(period=np.array(resolution.lattice.period))
-    space = Partitioned(Threads(Resources(max_workers=1)), 1)
-    correct = absorbing_correction(space, Parts([groups]), Parts([np.square(free) / total]), kernel, memory)
-    return correct and (lambda residual: correct(Parts([residual])).handles[0])
+    total = np.square(whole).sum()
+    space, groups, kernel = group_sites(grid.resolution, grid.factor, np.square(whole[:, 0]) / total)
+    correct = absorbing_correction(space, groups, Parts([np.square(free) / total]), kernel, memory)
+    return correct and on_arrays(correct)
 
 
 def _read_off(

@@ -9,7 +9,7 @@ import numpy as np
 from dmapdist.analysis.session import Session
 from dmapdist.analysis.tables import Stored, Table
 from dmapdist.arrays import Array
-from dmapdist.kernels.tiling import wrap
+from dmapdist.kernels.periodic import wrap
 from dmapdist.operators.partitioned import Parts
 from dmapdist.operators.reordering import load_rows
 from dmapdist.operators.shuffle import Arrange, Layout, plan_splits, sort_samples

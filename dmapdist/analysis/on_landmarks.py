@@ -6,7 +6,9 @@ import numpy as np
 
 from dmapdist.analysis.fitted import Fitted
 from dmapdist.arrays import Array
-from dmapdist.kernels.gaussian import Gaussian, apply_strips, find_strips
+from dmapdist.kernels.gaussian import Gaussian
+from dmapdist.kernels.products import apply_strips
+from dmapdist.kernels.strips import find_strips
 from dmapdist.kernels.tiling import Tiles, make_tiles, sort_into_tiles
 from dmapdist.operators.landmarks import FAR_SHARE
 

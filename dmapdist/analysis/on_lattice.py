@@ -51,7 +51,7 @@ class OnLattice:
         session = self.session
         shared = self.covering, session.table("points"), session.mass, values, width
         runs = runs_of(session.pieces(width), session.runner.threads)
-        return session.task(sum, session.runner.map(_deposit, [(*shared, run) for run in runs]))
+        return session.runner.task(sum, session.runner.map(_deposit, [(*shared, run) for run in runs]))
 
 
 def open_lattice(session: Session, queries: int = 0) -> OnLattice | None:
@@ -74,12 +74,12 @@ def open_lattice(session: Session, queries: int = 0) -> OnLattice | None:
 
     spreader = Spreader(resolution.lattice, runner.memory)
     calls = [(spreader, points, session.mass, run) for run in runs_of(session.pieces(), runner.threads)]
-    bricks = session.task(_with_margin, resolution, spreader.reduce(runner, runner.map(_spread, calls)))
-    nodes = session.fetch(_count_nodes, resolution, bricks)
+    bricks = session.runner.task(_with_margin, resolution, spreader.reduce(runner, runner.map(_spread, calls)))
+    nodes = session.runner.fetch(_count_nodes, resolution, bricks)
     too_many = not audited_spacing and nodes > _MOST_NODES_PER_SAMPLE * served
     if too_many or grid_memory(nodes, 0, 0) > runner.memory:
         return None
-    return OnLattice(session, session.task(_cover, resolution, bricks, bounds[0]), int(nodes))
+    return OnLattice(session, session.runner.task(_cover, resolution, bricks, bounds[0]), int(nodes))
 
 
 def _bounds(points: Array) -> Array:

@@ -45,13 +45,14 @@ class OnNeighbours:
         sizes = load_table(
             session, self._layout, Derived(side_by_side, session.table("width"), session.table("radius")), 2
         )
-        self._sizes = session.task(np.concatenate, space.map(_first_rows, sizes, self._cells).handles)
+        self._sizes = session.runner.task(np.concatenate, space.map(_first_rows, sizes, self._cells).handles)
         self._mass = load_table(session, self._layout, session.mass, 1)
         total, index = (
             self._spans.handles[-1].stop,
             Index.of(space, self._cells, [span.start for span in self._spans.handles]),
         )
-        self._effort = index.calibrate(space.map(_probes, nodes, max(total // _PROBES, 1)), self._neighbors + 1, total)
+        probes = space.map(_probes, nodes, max(total // _PROBES, 1))
+        self._effort = index.calibrate(probes, self._neighbors + 1, total, session.fitted.features)
 
     def smooth(
         self, values: Table, at_samples: Table, width: int, queries: Table, pieces: list[slice]

@@ -7,12 +7,13 @@ import numpy as np
 import xarray as xr
 from scipy.spatial import KDTree
 
-from dmapdist.analysis.answers import Rows, Spec
-from dmapdist.analysis.fitted import Fitted, Frame, Result, require_whole, unprepared
+from dmapdist.analysis.answers import Spec
+from dmapdist.analysis.fitted import Fitted, Frame, Result, unprepared
 from dmapdist.analysis.session import Client, Output, open_session
 from dmapdist.analysis.subsample import draw_subsample
 from dmapdist.analysis.tables import Derived, Table, split_rows
-from dmapdist.arrays import Array
+from dmapdist.arrays import Array, Rows
+from dmapdist.checks import check_whole
 from dmapdist.errors import InputError, SettingsError
 from dmapdist.resources import Resources
 from dmapdist.storage.recipe import Recipe
@@ -34,7 +35,7 @@ def independent_modes(
     The coordinate ``novelty`` is the share of a mode's norm that the earlier choices fail to predict.
     """
     fitted = Fitted.of(result, resources)
-    n = require_whole("n", n, 1, fitted.n_modes)
+    n = check_whole("n", n, 1, fitted.n_modes)
     with open_session(fitted, client, resources) as session:
         weights, modes = draw_subsample(session, session.table("eigenvector"), fitted.n_modes, _JUDGED_SAMPLES)
     chosen, novelties = [0], [1.0]

@@ -11,11 +11,11 @@ from dmapdist.analysis.spectral import Spectral
 from dmapdist.analysis.tables import Stored, Table
 from dmapdist.arrays import Array
 from dmapdist.kernels.gaussian import Gaussian
-from dmapdist.kernels.tiling import TILE, Tiles, gather_groups
+from dmapdist.kernels.tiling import TILE
 from dmapdist.operators.absorbing import absorbing_correction
-from dmapdist.operators.coarse import Groups, make_groups
+from dmapdist.operators.coarse import ever_wider_groups, model_memory
 from dmapdist.operators.partitioned import Parts
-from dmapdist.operators.shuffle import Layout, Mailboxes, fetch_rows, post_rows
+from dmapdist.operators.shuffle import Layout, Mailboxes, as_records, fetch_rows, post_rows
 from dmapdist.operators.staging import StagedArray
 from dmapdist.solvers.graph_modes import SMALL_GAP
 from dmapdist.solvers.linear import solve_absorbing
@@ -86,9 +86,8 @@ class SampleChain:
             return None
         stationary = space.map(_stationary, self._root, self._total)
         free = space.map(np.multiply, stationary, is_free)
-        memory = min(self._session.runner.memory / 5, 2e7 + 400 * count)
-        for squared_radius in (1.5, 6.0, 24.0):
-            groups = space.map(_group, self._layout.tiles, stationary, np.sqrt(squared_radius * self._gaussian.epsilon))
+        memory = model_memory(space.runner, count)
+        for groups in ever_wider_groups(space, self._layout.tiles, stationary, self._gaussian.epsilon, TILE):
             if correct := absorbing_correction(space, groups, free, self._gaussian, memory):
                 return correct
         return None
@@ -97,7 +96,7 @@ class SampleChain:
         session, pieces = self._session, self._session.pieces(width)
         boxes = Mailboxes(session.scratch, uuid.uuid4().hex[:12], np.dtype([("row", "i8"), ("values", "f8", (width,))]))
         ranges = post_rows(
-            self._layout, boxes, self._space.map(_records, boxes.dtype, self._layout.rows, block), pieces
+            self._layout, boxes, self._space.map(as_records, boxes.dtype, self._layout.rows, block), pieces
         )
         target = session.new_array(session.fitted.count, width, pieces)
         session.runner.run(_in_row_order, [(target, boxes, *call) for call in zip(ranges, pieces, strict=True)])
@@ -135,16 +134,6 @@ def _out_of_symmetric_form(block: Array, root: Array, scales: Array) -> Array:
 
 def _last_step(image: Array, v: Array, scales: Array, given: Array, constant: float) -> Array:
     return image * v * scales + constant * given
-
-
-def _group(tiles: Tiles, stationary: Array, radius: float) -> Groups:
-    return make_groups(tiles.points, stationary[:, 0], gather_groups(tiles.points, radius, TILE), radius)
-
-
-def _records(dtype: np.dtype, rows: Array, block: Array) -> Array:
-    records = np.empty(len(rows), dtype)
-    records["row"], records["values"] = rows, block
-    return records
 
 
 def _in_row_order(target: StagedArray, boxes: Mailboxes, ranges: Array, piece: slice) -> None:

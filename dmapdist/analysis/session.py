@@ -18,7 +18,8 @@ from dmapdist.analysis.fitted import Fitted, Frame
 from dmapdist.analysis.tables import Derived, Stored, Table, split_rows
 from dmapdist.arrays import Array
 from dmapdist.errors import InputError
-from dmapdist.operators.runner import Handle, Runner, open_runner
+from dmapdist.operators.connecting import open_runner
+from dmapdist.operators.runner import Runner
 from dmapdist.operators.staging import StagedArray
 from dmapdist.pipeline.opening import open_scratch
 from dmapdist.pipeline.survey import runs_of
@@ -108,12 +109,6 @@ class Session:
         """The sum of ``each``, of which only one term per thread is in memory at a time."""
         runs = runs_of(self.pieces(width), self.runner.threads)
         return np.sum(self.runner.run(_add_up, [(Derived(function, *tables), run) for run in runs]), axis=0)
-
-    def task(self, function: Callable[..., Any], *arguments: Any) -> Handle:
-        return self.runner.map(function, [arguments])[0]
-
-    def fetch(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        return self.runner.gather([self.task(function, *arguments)])[0]
 
     def answer(self, frame: Frame, pieces: list[slice], specs: dict[str, Spec], batch: int | None = None) -> Answer:
         return Answer(self.runner, self.destination, frame, pieces, specs, batch)

@@ -16,9 +16,13 @@ from dmapdist.analysis.on_lattice import Covering, OnLattice
 from dmapdist.analysis.session import Session
 from dmapdist.analysis.tables import Table, split_columns, waves
 from dmapdist.arrays import Array
-from dmapdist.kernels.gaussian import Gaussian, apply_strips, find_strips, merge_scaled_rows, scaled_rows
+from dmapdist.kernels.exact_rows import merge_scaled_rows, scaled_rows
+from dmapdist.kernels.gaussian import Gaussian
 from dmapdist.kernels.lattice import Field
-from dmapdist.kernels.tiling import Tiles, compact_order, make_tiles, sort_into_tiles, wrap
+from dmapdist.kernels.periodic import wrap
+from dmapdist.kernels.products import apply_strips
+from dmapdist.kernels.strips import find_strips
+from dmapdist.kernels.tiling import Tiles, compact_order, make_tiles, sort_into_tiles
 from dmapdist.operators.formula import Formula
 from dmapdist.operators.runner import Handle
 
@@ -82,7 +86,9 @@ class Smoother:
         self._session, self._values, self._width, self._slopes = session, values, width, slopes
         self._kernel, self._accuracy = tile_kernel(session, accuracy), accuracy
         self._covering = lattice and lattice.covering
-        self._field = lattice and session.task(_make_field, lattice.covering, lattice.measure(values, width), slopes)
+        self._field = lattice and session.runner.task(
+            _make_field, lattice.covering, lattice.measure(values, width), slopes
+        )
         self._formula = formula
         self._kept: list[Handle] = []
 

@@ -50,7 +50,7 @@ class Stepper:
         session, landmarks = self._session, None
         if charges and not self._lattice:
             kernel = Gaussian(session.fitted.epsilon, session.fitted.period, accuracy * 1e-7, 1e-10)
-            landmarks = session.task(_open_landmarks, kernel, *map(session.share, charges))
+            landmarks = session.runner.task(_open_landmarks, kernel, *map(session.share, charges))
         smoother = Smoother(session, self._lattice, self._formula, values, width, accuracy, slopes, landmarks)
         return smoother.at(queries, pieces)
 

@@ -13,8 +13,7 @@ from dmapdist.pipeline.fit import diffusion_map
 from dmapdist.pipeline.opening import prepare_once
 from dmapdist.pipeline.settings import Settings
 from dmapdist.resources import Resources
-from dmapdist.storage.points import Points
-from dmapdist.storage.sources import open_points, with_weights
+from dmapdist.storage.sources import as_points
 
 
 def sweep(
@@ -40,7 +39,7 @@ def sweep(
     )
     if kernel.metric == "euclidean" and not needs_features:
         weights = settings.pop("weights", None)
-        points = with_weights(points, weights) if isinstance(points, Points) else open_points(points, weights=weights)
+        points = as_points(points, weights)
         points = prepare_once(
             points, settings.get("tol", Settings.tol), settings.get("client"), settings.get("resources") or Resources()
         )

@@ -8,9 +8,7 @@ import dask.array
 import numpy as np
 import scipy.sparse
 
-from dmapdist.arrays import Array
-from dmapdist.errors import InputError
-from dmapdist.kernels.rows import LARGEST_VALUE
+from dmapdist.arrays import Array, check_finite
 from dmapdist.storage.points import Points
 
 
@@ -47,13 +45,8 @@ class Stored:
             block = block.compute(scheduler="synchronous")
         block = np.asarray(block.toarray() if scipy.sparse.issparse(block) else block, np.float64)
         block = block.reshape(len(block), -1)
-        if self.name and not (block.min() >= -LARGEST_VALUE and block.max() <= LARGEST_VALUE):
-            row, column = np.argwhere(~(np.abs(block) <= LARGEST_VALUE))[0]
-            raise InputError(
-                f"Row {rows.start + row} of {self.name} has the value {block[row, column]} in column "
-                f"{column + (self.columns.start if self.columns else 0)}. It must be finite, and at most "
-                f"{LARGEST_VALUE:g} in size."
-            )
+        if self.name:
+            check_finite(block, rows.start, self.name, self.columns.start if self.columns else 0)
         return block
 
 

@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from dmapdist.analysis.answers import Rows, Spec
+from dmapdist.analysis.answers import Spec
 from dmapdist.analysis.chain import deliver, open_chain
 from dmapdist.analysis.components import find_components
 from dmapdist.analysis.fitted import Fitted, Result
 from dmapdist.analysis.session import Client, Output, Session, open_session
 from dmapdist.analysis.tables import Derived, Table
-from dmapdist.arrays import Array
+from dmapdist.arrays import Array, Rows
 from dmapdist.errors import InputError
 from dmapdist.progress import stage
 from dmapdist.resources import Resources

@@ -14,8 +14,8 @@ if TYPE_CHECKING:
 
 
 def add_job_options(parser: argparse.ArgumentParser, output_help: str) -> None:
-    parser.add_argument("input", metavar="INPUT", nargs="?", help="a path or URL of points (sample, feature)")
-    parser.add_argument("output", metavar="OUTPUT", nargs="?", help=output_help)
+    description = f"paths or URLs of points, each a trajectory; then {output_help}"
+    parser.add_argument("places", metavar="INPUT... OUTPUT", nargs="*", help=description)
     parser.add_argument("--config", metavar="FILE", help="a job file; the other options override it")
     parser.add_argument("--json", action="store_true", help="print a summary as JSON, on failure too")
     add_points_options(parser)
@@ -26,15 +26,17 @@ def add_job_options(parser: argparse.ArgumentParser, output_help: str) -> None:
 def job_from(options: argparse.Namespace, **overrides: Any) -> "Job":
     from dmapdist.jobs import Job, read_job
 
-    if options.config is None and options.output is None:
+    inputs, outputs = (options.places[:-1], options.places[-1:]) if len(options.places) > 1 else (options.places, [])
+    places = dict(zip(("input", "output"), [inputs[0] if len(inputs) == 1 else inputs, *outputs], strict=False))
+    if options.config is None and not outputs:
         raise SettingsError("Give INPUT and OUTPUT, or a job file with --config.")
-    job = Job(options.input, options.output) if options.config is None else read_job(options.config)
+    job = Job(**places) if options.config is None else read_job(options.config)
     cluster = shared.given(options, shared.CLUSTER)
     # A cluster chosen here replaces one of another kind in the file.
     other_kind = ("scheduler" in cluster) != ("scheduler" in job.cluster) and {"scheduler", "workers"} & set(cluster)
     return replace(
         job,
-        **shared.given(options, ("input", "output")),
+        **(places if inputs else {}),
         **{name: value for name, value in overrides.items() if value is not None},
         points=job.points | shared.given(options, POINTS),
         settings=job.settings | shared.given(options, shared.SETTINGS),

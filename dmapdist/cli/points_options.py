@@ -37,7 +37,7 @@ def add_reading_options(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group(
         "input",
         "Zarr, NetCDF, .npy, .npz, CSV, TSV, Parquet, PLUMED COLVAR or AnnData. "
-        "A quoted pattern such as 'run*.csv' reads several files as several trajectories.",
+        "Several files are several trajectories.",
     )
 
     def add_names(option: str, description: str) -> None:

@@ -11,6 +11,7 @@ from typing import Any
 from distributed import Client, LocalCluster, Security
 from distributed.comm.core import FatalCommClosedError
 
+from dmapdist.checks import check, check_whole
 from dmapdist.errors import SettingsError, TransientError
 from dmapdist.resources import Resources
 from dmapdist.storage.locations import Location
@@ -32,10 +33,9 @@ class ClusterOptions:
     tls_key: str | None = None
 
     def __post_init__(self) -> None:
-        if self.workers is not None and (type(self.workers) is not int or self.workers < 1):
-            raise SettingsError(f"workers must be a whole number, at least 1, not {self.workers!r}.")
-        if not isinstance(self.scheduler, str | None):
-            raise SettingsError(f"scheduler must be an address such as tls://HOST:8786, not {self.scheduler!r}.")
+        if self.workers is not None:
+            check_whole("workers", self.workers, 1)
+        check("scheduler", self.scheduler, isinstance(self.scheduler, str | None), "an address such as tls://HOST:8786")
         if self.scheduler is not None and (self.workers or self.slurm is not None):
             raise SettingsError("scheduler names an existing cluster, so it cannot go with workers or slurm.")
         if self.slurm is not None and not (isinstance(self.slurm, dict) and self.workers):

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
+from dmapdist.checks import check, check_whole
 from dmapdist.errors import SettingsError
 from dmapdist.jobs.cluster import TLS_FILES, ClusterOptions
 from dmapdist.kernel_types import Kernel, as_kernel
@@ -52,12 +53,10 @@ class Job:
     def __post_init__(self) -> None:
         inputs = self.input if isinstance(self.input, list) and self.input else [self.input]
         for name, address in [*(("input", address) for address in inputs), ("output", self.output)]:
-            if not (address and isinstance(address, str | os.PathLike)):
-                raise SettingsError(f"{name} must be a path or URL, not {address!r}.")
-        if not isinstance(self.overwrite, bool):
-            raise SettingsError(f"overwrite must be true or false, not {self.overwrite!r}.")
-        if self.keep is not None and (type(self.keep) is not int or self.keep < 1):
-            raise SettingsError(f"keep must be a whole number, at least 1, not {self.keep!r}.")
+            check(name, address, bool(address) and isinstance(address, str | os.PathLike), "a path or URL")
+        check("overwrite", self.overwrite, isinstance(self.overwrite, bool), "true or false")
+        if self.keep is not None:
+            check_whole("keep", self.keep, 1)
         for name, known in TABLES.items():
             if not isinstance(getattr(self, name), dict):
                 raise SettingsError(f"{name} must be a table, [{name}].")
@@ -116,10 +115,7 @@ def _kernel(name: str = "auto", **settings: Any) -> Kernel:
     """``[settings.kernel]`` has a kernel's name and the arguments of its class."""
     kind = type(as_kernel(name))
     _check_keys(settings, ["name", *_arguments(kind)], "in [settings.kernel]")
-    try:
-        return kind(**settings)
-    except TypeError as error:
-        raise SettingsError(f"[settings.kernel] has text where a number belongs: {settings}.") from error
+    return kind(**settings)
 
 
 def _periods(value: Any) -> Any:

@@ -5,12 +5,11 @@ from typing import Any
 
 from dmapdist.jobs.cluster import open_client
 from dmapdist.jobs.definition import Job
-from dmapdist.pipeline.opening import open_job
+from dmapdist.pipeline.opening import open_job, resolve_input
 from dmapdist.pipeline.plan import choose_operator, first_accuracy, make_plan
-from dmapdist.pipeline.reference import open_reference
 from dmapdist.pipeline.settings import Settings
 from dmapdist.resources import Resources
-from dmapdist.storage.sources import open_points, with_weights
+from dmapdist.storage.sources import open_points
 
 
 def plan_job(job: Job) -> dict[str, Any]:
@@ -22,12 +21,8 @@ def plan_job(job: Job) -> dict[str, Any]:
     settings = Settings(
         **{entry.name: job.settings[entry.name] for entry in fields(Settings) if entry.name in job.settings}
     )
-    points, weights = open_points(job.input, **job.points), job.settings.get("weights")
-    if "like" in job.settings:
-        reference = open_reference(job.settings["like"], resources)
-        settings, points = reference.pass_on(settings), reference.prepare(points, weights)
-    else:
-        points = with_weights(points, weights)
+    source, weights, like = open_points(job.input, **job.points), job.settings.get("weights"), job.settings.get("like")
+    points, settings, _ = resolve_input(source, weights, settings, like, resources)
     with open_client(resources, **job.cluster) as client, open_job(points, settings, client, resources) as surveyed:
         accuracy = first_accuracy(settings.tol, surveyed.survey.count, len(surveyed.survey.varying))
         plan = make_plan(surveyed, choose_operator(surveyed), accuracy)

@@ -4,20 +4,21 @@ import numpy as np
 
 from dmapdist.arrays import Array
 from dmapdist.kernels.jit import jit
+from dmapdist.kernels.sharing import in_shares
 from dmapdist.kernels.simd import add_product_4x2, aligned
 
 
 def scale_rows(block: Array, scale: Array) -> Array:
     """scale × block, in the block's type. ``scale`` is a float64 column."""
-    result = aligned(block.shape, block.dtype, np.empty)
-    _scale_rows(np.ascontiguousarray(block), scale, result)
+    block, result = np.ascontiguousarray(block), aligned(block.shape, block.dtype, np.empty)
+    in_shares(lambda rows: _scale_rows(block[rows], scale[rows], result[rows]), len(block), 2 * block.size)
     return result
 
 
-def subtract_scaled(block: Array, other: Array, scale: Array) -> Array:
-    """block − scale × other, taken in float64 and rounded to the block's type."""
-    result = np.empty(block.shape, block.dtype)
-    _subtract_scaled(np.ascontiguousarray(block), np.ascontiguousarray(other), scale, result)
+def add_scaled(block: Array, other: Array, scale: Array, sign: float) -> Array:
+    """block ± scale × other, taken in float64 and rounded to the block's type."""
+    result = aligned(block.shape, block.dtype, np.empty)
+    _add_scaled(np.ascontiguousarray(block), np.ascontiguousarray(other), scale, sign, result)
     return result
 
 
@@ -56,11 +57,11 @@ def _scale_rows(block: Array, scale: Array, result: Array) -> None:
 
 
 @jit
-def _subtract_scaled(block: Array, other: Array, scale: Array, result: Array) -> None:
+def _add_scaled(block: Array, other: Array, scale: Array, sign: float, result: Array) -> None:
     for row in range(len(block)):
-        factor = scale[row, 0]
+        factor = sign * scale[row, 0]
         for column in range(block.shape[1]):
-            result[row, column] = block[row, column] - factor * other[row, column]
+            result[row, column] = block[row, column] + factor * other[row, column]
 
 
 @jit

@@ -7,23 +7,25 @@ from scipy.sparse import csr_array
 
 from dmapdist.arrays import Array
 from dmapdist.kernels.jit import jit
-from dmapdist.kernels.simd import sum_rows_2, sum_rows_4
+from dmapdist.kernels.sharing import in_shares
+from dmapdist.kernels.simd import aligned, sum_rows_2, sum_rows_4
 
 _PANEL = 16
 
 
 def multiply(matrix: csr_array, block: Array) -> Array:
     """matrix @ block, faster than SciPy for a float64 column or a block of the matrix's type."""
-    width = block.shape[1]
-    if width == 1 and block.dtype == np.float64:
-        result = np.empty((matrix.shape[0], 1))
-        _multiply_column(matrix.indptr, matrix.indices, matrix.data, np.ascontiguousarray(block), result)
-        return result
-    if block.dtype != matrix.dtype:
-        return matrix @ block
-    block = np.ascontiguousarray(np.pad(block, [(0, 0), (0, -width % _PANEL)]) if width % _PANEL else block)
-    result = np.empty((matrix.shape[0], block.shape[1]), block.dtype)
-    _multiply(matrix.indptr, matrix.indices, matrix.data, block, result)
+    width, loop = block.shape[1], _multiply_column
+    if width > 1 or block.dtype != np.float64:
+        if block.dtype != matrix.dtype:
+            return matrix @ block
+        block, loop = np.pad(block, [(0, 0), (0, -width % _PANEL)]) if width % _PANEL else block, _multiply
+    block, result = np.ascontiguousarray(block), aligned((matrix.shape[0], block.shape[1]), block.dtype, np.empty)
+    in_shares(
+        lambda rows: loop(matrix.indptr[rows.start : rows.stop + 1], matrix.indices, matrix.data, block, result[rows]),
+        len(result),
+        matrix.nnz * max(block.shape[1], 8),
+    )
     return result[:, :width]
 
 

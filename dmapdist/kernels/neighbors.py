@@ -5,24 +5,20 @@ cell whose centre is at most ``2 × effort × r`` further than the nearest centr
 by the triangle inequality; in many dimensions a fifth of that finds nearly everything.
 """
 
-from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
-from scipy.sparse import csr_array
 
 from dmapdist.arrays import Array
+from dmapdist.kernels.centres import EVERY_CELL, SHORT_LIST, augment, cells_within, nearest_cells
 from dmapdist.kernels.jit import jit
 from dmapdist.kernels.simd import multiply
 from dmapdist.kernels.tiling import TILE, compact_order, squared_distance
 
 _FIRST_CELLS = 3
 _LLOYD_STEPS = 2
-_SHORT_LIST = 48
 _BATCH = 128 * TILE
 _LANES, _LINES = 128, 64
-# Scaled coordinates are clipped here, so that their squares stay finite in float32.
-_LARGEST = 1e15
 
 
 class Cells(NamedTuple):
@@ -31,6 +27,8 @@ class Cells(NamedTuple):
     points: Array
     starts: Array
     centres: Array
+    spreads: Array
+    """Each cell's root mean square radius, scaled."""
     scale: float
     """Brings typical distances near 1."""
 
@@ -58,27 +56,41 @@ def build_cells(source: Array, rows: Array, scale: float) -> tuple[Array, Cells]
     order = compact_order(source, rows)
     points, labels = source[order], np.arange(len(order)) // TILE
     for _ in range(_LLOYD_STEPS):
+        centres, spreads = np.zeros((labels.max() + 1, points.shape[1])), np.zeros(labels.max() + 1)
         counts = np.bincount(labels)
-        members = csr_array((1 / counts[labels], (labels, np.arange(len(points)))))[counts > 0]
-        centres = np.hstack([members @ points[:, axis : axis + 8] for axis in range(0, points.shape[1], 8)])
-        labels = _nearest_cells(points, centres, scale, 1, _SHORT_LIST)[0][:, 0]
+        _describe(points, labels, counts, centres, spreads)
+        centres, spreads = centres[counts > 0], scale * np.sqrt(spreads[counts > 0])
+        labels = nearest_cells(points, centres, spreads, scale, 1, SHORT_LIST)[0][:, 0].astype(np.int64)
     counts, by_cell = np.bincount(labels, minlength=len(centres)), np.argsort(labels, kind="stable")
-    order, starts = order[by_cell], np.append(0, np.cumsum(counts[counts > 0]))
-    return order, Cells(source.take(order, axis=0, out=points, mode="clip"), starts, centres[counts > 0], scale)
+    order, starts, used = order[by_cell], np.append(0, np.cumsum(counts[counts > 0])), counts > 0
+    points = source.take(order, axis=0, out=points, mode="clip")
+    return order, Cells(points, starts, centres[used], spreads[used], scale)
 
 
 def search_home(cells: Cells, queries: Array, count: int, effort: Effort) -> tuple[Found, Array, int]:
     """For queries in a compact order. Also gives how far each looked for centres, and the points scanned."""
     found, reach, scanned = _nothing(len(queries), count), np.empty(len(queries)), 0
+    centres, scale, listed = cells.centres, cells.scale, max(effort.cells // 16, SHORT_LIST)
+    # A tile of sparse queries spans more cells than a short list holds.
+    most = effort.cells if 8 * len(queries) >= len(cells.points) else EVERY_CELL
     for start in range(0, len(queries), _BATCH):
         rows = slice(start, start + _BATCH)
         batch, best = queries[rows], Found(found.nodes[rows], found.squared[rows])
-        first, distances = _nearest_cells(
-            batch, cells.centres, cells.scale, _FIRST_CELLS, max(effort.cells // 16, _SHORT_LIST)
+        first, distances = nearest_cells(
+            batch, centres, cells.spreads, scale, _FIRST_CELLS, most if most == EVERY_CELL else listed
         )
         scanned += _scan(cells, batch, np.repeat(np.arange(len(batch)), first.shape[1]), first.ravel(), best)
         reach[rows] = np.maximum(distances[:, 0] + 2 * effort.reach * np.sqrt(best.squared[:, -1]), distances[:, -1])
-        query, cell = cells_within(batch, cells.centres, cells.scale, reach[rows], effort.cells)
+        query, cell = cells_within(batch, centres, scale, reach[rows], most)
+        known = first[query, 0] == cell
+        # Those whose list lacked even their own cell.
+        lost = np.flatnonzero(np.bincount(query[known], minlength=len(batch)) == 0)
+        if len(lost):
+            kept, (again, more) = (
+                ~np.isin(query, lost),
+                cells_within(batch[lost], centres, scale, reach[rows][lost], EVERY_CELL),
+            )
+            query, cell = np.append(query[kept], lost[again]), np.append(cell[kept], more)
         fresh = np.logical_and.reduce([column[query] != cell for column in first.T])
         scanned += _scan(cells, batch, query[fresh], cell[fresh], best)
     return _exact(cells, queries, found), reach, scanned
@@ -97,61 +109,18 @@ def search_away(
     return _exact(cells, queries, found), scanned
 
 
-def cells_within(queries: Array, centres: Array, scale: float, reach: Array, most: int) -> tuple[Array, Array]:
-    """The pairs (query, cell) whose scaled distance is within the query's reach."""
-    pairs = [(np.zeros(0, np.int32),) * 2]
-    for rows, near, squared in _tiles_to_centres(queries, centres, scale, most, reach):
-        limit = np.minimum(reach[rows, None] * (1 + 1e-5), _LARGEST * 1e3).astype(np.float32) ** 2
-        query, cell = np.divmod(np.flatnonzero(squared <= limit).astype(np.int32), len(near) or 1)
-        pairs.append((query + rows.start, near[cell]))
-    return np.concatenate([query for query, _ in pairs]), np.concatenate([cell for _, cell in pairs])
-
-
 def _nothing(queries: int, count: int) -> Found:
     return Found(np.full((queries, count), -1, np.int32), np.full((queries, count), np.inf, np.float32))
-
-
-def _nearest_cells(queries: Array, centres: Array, scale: float, count: int, most: int) -> tuple[Array, Array]:
-    count = min(count, len(centres))
-    cells, distances = np.empty((len(queries), count), np.int32), np.empty((len(queries), count))
-    for rows, near, squared in _tiles_to_centres(queries, centres, scale, most, None):
-        line = np.arange(len(squared))
-        for rank in range(count):
-            best = squared.argmin(axis=1)
-            cells[rows, rank], distances[rows, rank] = near[best], squared[line, best]
-            squared[line, best] = np.inf
-    return cells, np.sqrt(np.maximum(distances, 0))
-
-
-def _tiles_to_centres(
-    queries: Array, centres: Array, scale: float, most: int, reach: Array | None
-) -> Iterator[tuple[slice, Array, Array]]:
-    """For each tile of queries, the ``most`` nearest centres and the scaled squared distances to them."""
-    middles, radii = np.zeros((-(-len(queries) // TILE), queries.shape[1])), np.zeros(-(-len(queries) // TILE))
-    _middles(queries, middles, radii, np.empty(TILE))
-    left, right = (
-        np.empty((TILE, queries.shape[1] + 2), np.float32),
-        np.empty((min(most, len(centres)), queries.shape[1] + 2), np.float32),
-    )
-    for first in range(0, len(middles), 64):
-        origin = np.median(middles[first : first + 64], axis=0)
-        some, others = scale * (middles[first : first + 64] - origin), scale * (centres - origin)
-        apart = np.einsum("ij,ij->i", others, others) - 2 * some @ others.T + np.einsum("ij,ij->i", some, some)[:, None]
-        for tile, row in enumerate(apart, first):
-            rows = slice(tile * TILE, min((tile + 1) * TILE, len(queries)))
-            limit = np.inf if reach is None else (reach[rows].max() + scale * radii[tile]) ** 2 * (1 + 1e-5)
-            near = np.flatnonzero(row <= limit)
-            near = (near[np.argpartition(row[near], most)[:most]] if len(near) > most else near).astype(np.int32)
-            _augment(queries, np.arange(rows.start, rows.stop, dtype=np.int32), middles[tile], scale, False, left)
-            _augment(centres, near, middles[tile], scale, True, right)
-            yield rows, near, left[: rows.stop - rows.start] @ right[: len(near)].T
 
 
 def _scan(cells: Cells, queries: Array, query: Array, cell: Array, best: Found) -> int:
     order = np.argsort(cell.astype(np.min_scalar_type(len(cells.centres))), kind="stable")
     visits, features = np.bincount(cell, minlength=len(cells.centres)), queries.shape[1]
+    # Any point near a cell serves as its origin, and one of the points' own type is quicker to subtract.
+    kind = np.result_type(cells.points, queries).type
     _scan_cells(
-        *cells, queries, query[order].astype(np.int32), np.append(0, np.cumsum(visits)), *best,
+        cells.points, cells.starts, cells.centres.astype(kind), kind(cells.scale), queries,
+        query[order].astype(np.int32), np.append(0, np.cumsum(visits)), *best,
         np.zeros((_LANES, features + 2), np.float32), np.zeros(_LANES * (features + 2), np.float32),
         np.zeros((_LINES, features + 2), np.float32), np.zeros(_LINES * _LANES, np.float32), np.empty(_LANES, np.int32),
     )  # fmt: skip
@@ -166,37 +135,13 @@ def _exact(cells: Cells, queries: Array, found: Found) -> Found:
 
 
 @jit
-def _middles(points: Array, middles: Array, radii: Array, distances: Array) -> None:
-    """Each tile's mean without its outliers, and the radius about that of all its points."""
-    for tile in range(len(radii)):
-        start, count = tile * TILE, min(TILE, len(points) - tile * TILE)
-        anchor, mean_log = start + count // 2, 0.0
-        for i in range(count):
-            distances[i] = squared_distance(points, start + i, points, anchor)
-            mean_log += np.log(distances[i]) / max(count - 1, 1) if distances[i] > 0 else 0.0
-        limit, inliers = 30 * np.exp(mean_log), 0
-        for i in range(count):
-            if distances[i] <= limit:
-                inliers += 1
-                for axis in range(points.shape[1]):
-                    middles[tile, axis] += points[start + i, axis]
+def _describe(points: Array, labels: Array, counts: Array, centres: Array, spreads: Array) -> None:
+    """Each cell's mean, and the mean squared distance to it."""
+    for i in range(len(points)):
         for axis in range(points.shape[1]):
-            middles[tile, axis] /= inliers
-        for i in range(count):
-            radii[tile] = max(radii[tile], np.sqrt(squared_distance(points, start + i, middles, tile)))
-
-
-@jit
-def _augment(points: Array, rows: Array, centre: Array, scale: float, is_right: bool, out: Array) -> None:
-    """Rows about a centre, extended so that a left row times a right row is their squared distance."""
-    features, factor = points.shape[1], np.float32(-2.0 if is_right else 1.0)
-    for line in range(len(rows)):
-        row, norm = np.uint32(rows[line]), np.float32(0.0)
-        for axis in range(features):
-            value = np.float32(min(max(scale * (points[row, axis] - centre[axis]), -_LARGEST), _LARGEST))
-            out[line, axis] = factor * value
-            norm += value * value
-        out[line, features + is_right], out[line, features + 1 - is_right] = norm, 1.0
+            centres[labels[i], axis] += points[i, axis] / counts[labels[i]]
+    for i in range(len(points)):
+        spreads[labels[i]] += squared_distance(points, i, centres, labels[i]) / counts[labels[i]]
 
 
 @jit
@@ -215,13 +160,13 @@ def _scan_cells(
             )
             for i in range(size):
                 rows[i] = start + i
-            _augment(points, rows[:size], centres[cell], scale, True, members)
+            augment(points, rows[:size], centres[cell], scale, True, members)
             for axis in range(depth):
                 for i in range(width):
                     right[axis, i] = members[i, axis] if i < size else (1e37 if axis == depth - 1 else 0.0)
             for first in range(pointers[cell], pointers[cell + 1], _LINES):
                 batch = visitors[first : min(first + _LINES, pointers[cell + 1])]
-                _augment(queries, batch, centres[cell], scale, False, lines)
+                augment(queries, batch, centres[cell], scale, False, lines)
                 multiply(products, lines, depth, 1, right, (len(batch) + 7) // 8 * 8, depth)
                 for line in range(len(batch)):
                     query = np.uint32(batch[line])

@@ -4,11 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dmapdist.arrays import Array
+from dmapdist.arrays import LARGEST_VALUE, Array
 from dmapdist.kernels.jit import helper, jit
-
-LARGEST_VALUE = 1e100
-"""Squared distances must not overflow."""
 
 
 class Scan(NamedTuple):

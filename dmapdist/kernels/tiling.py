@@ -19,19 +19,6 @@ class Tiles(NamedTuple):
     radii: Array
 
 
-def wrap(points: Array, period: Array) -> Array:
-    """Float64 points with each periodic axis brought into [0, period]. A period of 0 is an open axis."""
-    wrapped = np.array(points, dtype=np.float64, order="C", copy=True if period.any() else None)
-    for axis in np.flatnonzero(period):
-        # Data seldom lies more than a period away, and the general remainder is slow.
-        column = wrapped[:, axis]
-        if len(column) and np.abs(column).max() <= period[axis]:
-            column += period[axis] * (column < 0)
-        else:
-            column %= period[axis]
-    return wrapped
-
-
 def make_tiles(points: Array) -> Tiles:
     """Bound the tiles of float64 points that are already in a compact order."""
     count = -(-len(points) // TILE)

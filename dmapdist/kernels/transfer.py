@@ -8,7 +8,8 @@ import numpy as np
 from dmapdist.arrays import Array
 from dmapdist.kernels.jit import jit
 from dmapdist.kernels.lattice import label_rows
-from dmapdist.kernels.simd import add_outer_4, aligned, multiply_1x4
+from dmapdist.kernels.sharing import in_shares
+from dmapdist.kernels.simd import add_outer_2, add_outer_4, aligned, multiply_1x2, multiply_1x4
 
 PANEL = 16
 """Blocks go through a transfer this many columns at a time."""
@@ -25,6 +26,30 @@ class Step(NamedTuple):
     taps: Array
     targets: int
 
+    def forward(self, source: Array) -> Array:
+        target, taps = aligned((self.targets, source.shape[1]), source.dtype, np.empty), self._taps_for(source)
+        in_shares(
+            lambda rows: _scatter(self.first, self.kinds, taps, source, rows.start, target[rows]),
+            len(target),
+            self._work(source),
+        )
+        return target
+
+    def backward(self, source: Array) -> Array:
+        target, taps = aligned((len(self.first), source.shape[1]), source.dtype, np.empty), self._taps_for(source)
+        in_shares(
+            lambda rows: _gather(self.first[rows], self.kinds[rows], taps, source, target[rows]),
+            len(target),
+            self._work(source),
+        )
+        return target
+
+    def _taps_for(self, values: Array) -> Array:
+        return self.taps.astype(values.dtype, copy=False)
+
+    def _work(self, values: Array) -> int:
+        return len(self.first) * (self.taps.shape[1] + 4) * max(values.shape[1] // 2, 3)
+
 
 class Transfer(NamedTuple):
     """A matrix of (source node, target node), as a product of steps."""
@@ -35,16 +60,14 @@ class Transfer(NamedTuple):
 
     def forward(self, values: Array) -> Array:
         """From sources to targets, for one column or ``PANEL`` of them."""
-        for first, kinds, taps, targets in self.steps:
-            values, source = aligned((targets, values.shape[1])), values
-            _scatter(first, kinds, taps, source, values)
+        for step in self.steps:
+            values = step.forward(values)
         return values
 
     def backward(self, values: Array) -> Array:
         """The transpose of ``forward``."""
-        for first, kinds, taps, _ in reversed(self.steps):
-            values, source = aligned((len(first), values.shape[1]), make=np.empty), values
-            _gather(first, kinds, taps, source, values)
+        for step in reversed(self.steps):
+            values = step.backward(values)
         return values
 
     def onto(self, labels: Array, coordinates: Array) -> "Transfer":
@@ -105,15 +128,24 @@ def cover(coordinates: Array, axis: int, starts: Array, length: int) -> tuple[Ar
 
 
 @jit
-def _scatter(first: Array, kinds: Array, taps: Array, source: Array, target: Array) -> None:
-    length = taps.shape[1]
+def _scatter(first: Array, kinds: Array, taps: Array, source: Array, offset: int, target: Array) -> None:
+    """``target`` holds the rows from ``offset`` on, so that threads can share the targets."""
+    length, flat, all_taps = taps.shape[1], target.reshape(target.size), taps.reshape(taps.size)
+    for i in range(len(flat)):
+        flat[i] = 0.0
     for i in range(len(first)):
-        start, kind = np.int64(first[i]), np.int64(kinds[i])
-        if source.shape[1] == PANEL:
-            add_outer_4(target, (start * PANEL, PANEL), taps, (kind * length, 1), source, (i * PANEL, 0), length)
+        start = max(first[i] - offset, 0)
+        count = min(first[i] - offset + length, len(target)) - start
+        if count <= 0:
+            continue
+        tap = np.int64(kinds[i]) * length + start - (first[i] - offset)
+        if source.shape[1] != PANEL:
+            for j in range(count):
+                flat[np.uint64(start + j)] += all_taps[np.uint64(tap + j)] * source[i, 0]
+        elif source.itemsize == 4:
+            add_outer_2(target, (start * PANEL, PANEL), taps, (tap, 1), source, (i * PANEL, 0), count)
         else:
-            for tap in range(length):
-                target[np.uint64(start + tap), 0] += taps[np.uint64(kind), tap] * source[i, 0]
+            add_outer_4(target, (start * PANEL, PANEL), taps, (tap, 1), source, (i * PANEL, 0), count)
 
 
 @jit
@@ -121,10 +153,12 @@ def _gather(first: Array, kinds: Array, taps: Array, source: Array, target: Arra
     length = taps.shape[1]
     for i in range(len(first)):
         start, kind = np.int64(first[i]), np.int64(kinds[i])
-        if source.shape[1] == PANEL:
-            multiply_1x4(target, (i * PANEL, 0), taps, (kind * length, 0, 1), source, (start * PANEL, PANEL), length)
-        else:
+        if source.shape[1] != PANEL:
             total = 0.0
             for tap in range(length):
                 total += taps[np.uint64(kind), tap] * source[np.uint64(start + tap), 0]
             target[i, 0] = total
+        elif source.itemsize == 4:
+            multiply_1x2(target, (i * PANEL, 0), taps, (kind * length, 0, 1), source, (start * PANEL, PANEL), length)
+        else:
+            multiply_1x4(target, (i * PANEL, 0), taps, (kind * length, 0, 1), source, (start * PANEL, PANEL), length)

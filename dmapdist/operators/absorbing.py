@@ -5,8 +5,9 @@ from scipy.sparse import diags_array
 
 from dmapdist.arrays import Array
 from dmapdist.errors import ConvergenceError
-from dmapdist.kernels.gaussian import Gaussian, sparse_matrix
-from dmapdist.operators.coarse import Coarse, Groups, count_groups
+from dmapdist.kernels.gaussian import Gaussian
+from dmapdist.kernels.products import sparse_matrix
+from dmapdist.operators.coarse import Coarse, Groups, count_groups, spans_of
 from dmapdist.operators.partitioned import Partitioned, Parts
 from dmapdist.solvers.graph_modes import GraphModes
 from dmapdist.solvers.multigrid import build_multigrid, without_diagonal
@@ -18,12 +19,11 @@ def absorbing_correction(
     space: Partitioned, groups: Parts, free: Parts, kernel: Gaussian, memory: float
 ) -> Product | None:
     """``groups`` weigh the stationary law, and ``free`` is its part that does not absorb. None if they do not fit."""
-    runner, ends = space.runner, np.cumsum(space.collect(count_groups, groups)).tolist()
+    runner, spans = space.runner, spans_of(space.collect(count_groups, groups))
     masses = space.map(_free_mass, groups, free)
-    (model,) = runner.map(_model, [(groups.handles, masses.handles, kernel, memory)])
-    if not runner.gather(runner.map(bool, [(model,)]))[0]:
+    model = runner.task(_model, groups.handles, masses.handles, kernel, memory)
+    if not runner.fetch(bool, model):
         return None
-    spans = Parts([slice(*span) for span in zip([0, *ends], ends, strict=False)])
     return Coarse(space, space.map(_labels, groups), spans, model).correction(free, np.float64)
 
 

@@ -24,6 +24,10 @@ class Nodes(NamedTuple):
     """For each row after the nodes, the node it equals."""
 
     @property
+    def size(self) -> int:
+        return len(self.weightless) + (len(self.cells.points) if self.cells else 0)
+
+    @property
     def points(self) -> Array:
         if self.cells is None:
             return self.weightless

@@ -10,7 +10,9 @@ from typing import NamedTuple
 import numpy as np
 
 from dmapdist.arrays import Array
-from dmapdist.kernels.gaussian import Gaussian, Strips, apply_strips, find_strips, keep_strips
+from dmapdist.kernels.gaussian import Gaussian
+from dmapdist.kernels.products import apply_strips, keep_strips
+from dmapdist.kernels.strips import Strips, find_strips
 from dmapdist.kernels.tiling import TILE, Tiles
 from dmapdist.operators.partitioned import Partitioned, Parts
 from dmapdist.operators.runner import Handle

@@ -8,7 +8,7 @@ import uuid
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from typing import Any, TypeVar
+from typing import Any
 
 import distributed
 from dask.utils import funcname
@@ -16,11 +16,11 @@ from distributed.client import ClosedClientError
 from distributed.system import MEMORY_LIMIT
 
 from dmapdist.errors import ResourceError, SettingsError, TransientError, WorkersChanged
+from dmapdist.operators.runner import Result, Runner
 from dmapdist.progress import Stage, log
 from dmapdist.resources import Resources
 from dmapdist.version import __version__
 
-Result = TypeVar("Result")
 _POLL_SECONDS = 0.5
 _SETTLE_SECONDS = 10.0
 _ANSWER_SECONDS = 3.0
@@ -29,8 +29,8 @@ _MOST_LOSSES = 8
 _WORTHWHILE_GROWTH = 1.2
 
 
-class Cluster:
-    """A ``Runner``. Every handle comes from a task, so Dask can rebuild what a worker loses."""
+class Cluster(Runner):
+    """Every handle comes from a task, so Dask can rebuild what a worker loses."""
 
     in_process = False
 

@@ -4,6 +4,7 @@ Solved on one worker, it gives the exact solvers their starts, the size of the g
 preconditioner for the smooth part of a residual.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from operator import getitem
 from typing import NamedTuple
@@ -14,18 +15,19 @@ from scipy.sparse import csr_array, diags_array
 from dmapdist.arrays import Array
 from dmapdist.errors import ConvergenceError
 from dmapdist.kernels.blockwise import add_from_groups
-from dmapdist.kernels.gaussian import Gaussian, sparse_matrix
+from dmapdist.kernels.gaussian import Gaussian
 from dmapdist.kernels.graph import multiply
+from dmapdist.kernels.products import sparse_matrix
 from dmapdist.kernels.tiling import TILE, Tiles, gather_groups
 from dmapdist.operators.partitioned import Partitioned, Parts
-from dmapdist.operators.runner import Handle
+from dmapdist.operators.runner import Handle, Runner
 from dmapdist.solvers.graph_modes import GraphModes, graph_modes
 from dmapdist.solvers.lanczos import block_width
 from dmapdist.solvers.markov import root_in
 from dmapdist.solvers.sinkhorn import normalise
 from dmapdist.solvers.space import InMemory, Product
 
-# Squared group radii to try, in units of ε, until the centres' kernel is small enough.
+# Squared, in units of ε.
 _RADII = (1.5, 6.0, 24.0)
 
 
@@ -57,7 +59,7 @@ class Coarse:
 
     def start(self, stationary: Parts, dtype: type[np.floating]) -> Parts:
         """Approximate eigenvectors of the symmetric form."""
-        (vectors,) = self.space.runner.map(_vectors, [(self.modes,)])
+        vectors = self.space.runner.task(_vectors, self.modes)
         return self.space.map(_start, self.spread(vectors), stationary, dtype)
 
     def spread(self, values: Handle) -> Parts:
@@ -72,7 +74,7 @@ class Coarse:
 
         def correct(residual: Parts) -> Parts:
             restricted = space.map(multiply, restrict, residual)
-            (solved,) = space.runner.map(_solve, [(self.modes, restricted.handles, boost)])
+            solved = space.runner.task(_solve, self.modes, restricted.handles, boost)
             return space.map(_add_correction, residual, root, solved, self.spans, self.labels)
 
         return correct
@@ -93,16 +95,26 @@ def solve_pilot(
     space: Partitioned, tiles: Parts, weights: Parts, kernel: Gaussian, alpha: float | None, n_modes: int, count: int
 ) -> Pilot | None:
     """None where the samples are too few, or too far apart for groups to save anything."""
-    runner, least_groups = space.runner, max(8 * block_width(n_modes), 400)
+    least_groups = max(8 * block_width(n_modes), 400)
     if count < 2 * least_groups:
         return None
     largest = 2 ** int(np.clip(np.log2(count / least_groups), 1, np.log2(TILE)))
-    for rung, squared_radius in enumerate(_RADII):
-        radius = np.sqrt(squared_radius * kernel.epsilon)
-        groups = space.map(_group, tiles, weights, radius, min(largest * 4**rung, 4 * TILE))
-        if pilot := pilot_on_groups(space, groups, kernel, alpha, n_modes, min(runner.memory / 5, 2e7 + 400 * count)):
+    for groups in ever_wider_groups(space, tiles, weights, kernel.epsilon, largest):
+        if pilot := pilot_on_groups(space, groups, kernel, alpha, n_modes, model_memory(space.runner, count)):
             return pilot
     return None
+
+
+def ever_wider_groups(
+    space: Partitioned, tiles: Parts, weights: Parts, epsilon: float, largest: int
+) -> Iterator[Parts]:
+    """To be tried until their centres' kernel is small enough. The first have at most ``largest`` samples each."""
+    for rung, squared_radius in enumerate(_RADII):
+        yield space.map(_group, tiles, weights, np.sqrt(squared_radius * epsilon), min(largest * 4**rung, 4 * TILE))
+
+
+def model_memory(runner: Runner, count: int) -> float:
+    return min(runner.memory / 5, 2e7 + 400 * count)
 
 
 def pilot_on_groups(
@@ -110,8 +122,8 @@ def pilot_on_groups(
 ) -> Pilot | None:
     """None if the centres' kernel needs more than ``memory`` bytes."""
     runner, spans = space.runner, spans_of(space.collect(count_groups, groups))
-    (model,) = runner.map(_solve_model, [(groups.handles, kernel, alpha, n_modes, memory)])
-    (summary,) = runner.gather(runner.map(_summarise, [(model,)]))
+    model = runner.task(_solve_model, groups.handles, kernel, alpha, n_modes, memory)
+    summary = runner.fetch(_summarise, model)
     if summary is None:
         return None
     u, modes = runner.map(getitem, [(model, 0), (model, 1)], [0, 0])

@@ -11,11 +11,12 @@ from scipy.sparse import csr_array
 from dmapdist.arrays import Array
 from dmapdist.errors import InputError
 from dmapdist.kernels.distances import squared_distances
-from dmapdist.kernels.gaussian import Gaussian, find_strips, strip_columns
+from dmapdist.kernels.gaussian import Gaussian
 from dmapdist.kernels.graph import compact
+from dmapdist.kernels.strips import find_strips, strip_columns
 from dmapdist.kernels.tiling import TILE, Tiles
 from dmapdist.operators.coarse import spans_of
-from dmapdist.operators.graph import Graph, build_graph
+from dmapdist.operators.graph import Graph, build_graph, side_by_side
 from dmapdist.operators.partitioned import Partitioned, Parts
 
 
@@ -54,8 +55,4 @@ def build_formula_graph(space: Partitioned, tiles: Parts, widths: Parts, formula
         space.runner.map(formula.links, [(*own, *other) for other in sides], [p] * space.count)
         for p, own in enumerate(sides)
     ]
-    return build_graph(space, space.map(_side_by_side, Parts(blocks)), spans_of(space.collect(len, widths)))
-
-
-def _side_by_side(blocks: list[csr_array]) -> csr_array:
-    return compact(scipy.sparse.hstack(blocks, format="csr"))
+    return build_graph(space, space.map(side_by_side, Parts(blocks)), spans_of(space.collect(len, widths)))

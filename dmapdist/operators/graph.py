@@ -4,7 +4,7 @@ Its *nodes* are a partition's first rows. Any rows after them are copies of node
 """
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import scipy.sparse
@@ -14,15 +14,17 @@ from dmapdist.arrays import Array
 from dmapdist.kernels.graph import aggregate, compact, multiply
 from dmapdist.operators.coarse import Coarse, spans_of
 from dmapdist.operators.partitioned import Partitioned, Parts
-from dmapdist.operators.runner import Handle
+from dmapdist.operators.runner import Handle, Runner
+from dmapdist.operators.shuffle import Layout
 from dmapdist.solvers.graph_modes import GraphModes, graph_modes
 from dmapdist.solvers.markov import Markov
 
-_LARGEST_GROUP = 16
+_LARGEST_GROUP, _LARGEST_MERGER = 16, 4
+_COARSE_SHARE = 0.2
 _NO_COPIES = np.zeros(0, np.int32)
 
 
-class Rows(NamedTuple):
+class GraphRows(NamedTuple):
     inner: csr_array
     """Among the partition's own nodes."""
     border: Array
@@ -65,17 +67,25 @@ class Graph:
         """The chain between groups of linked nodes, and its gaps. None if groups are too few."""
         space, runner, scaling = self.space, self.space.runner, markov.scaling
         mass = self._on_nodes(space.map(np.multiply, markov.weights, scaling.u))
-        labels = space.map(_group, self.rows, mass)
+        labels, entries = space.map(_group, self.rows, mass), np.inf
         counts = space.collect(_count, labels)
         if sum(counts) < 4 * n_modes + 32:
             return None
-        spans = spans_of(counts)
-        members = space.map(_members, labels, mass, spans)
-        flows = space.map(_group_flows, self.rows, members, self._halos(members), spans, sum(counts))
+        while True:
+            spans = spans_of(counts)
+            members = space.map(_members, labels, mass, spans)
+            flows = space.map(_group_flows, self.rows, members, self._halos(members), spans, sum(counts))
+            entries, before = sum(space.collect(getattr, flows, "nnz")), entries
+            # In many dimensions groups have so many links that one worker would take longer than all the rest.
+            most = min(max(self.entries * _COARSE_SHARE, 2e5), runner.memory / 400)
+            if entries <= most or entries > 0.7 * before or sum(counts) < 100 * n_modes + 1000:
+                break
+            labels = space.map(_merge_groups, labels, flows, spans)
+            counts = space.collect(_count, labels)
         if markov.slowness:
             flows = space.map(_with_waiting, flows, members, scaling.v, markov.slowness, spans)
-        (modes,) = runner.map(_solve_groups, [(flows.handles, n_modes)])
-        (gaps,) = runner.gather(runner.map(_gaps, [(modes,)]))
+        modes = runner.task(_solve_groups, flows.handles, n_modes)
+        gaps = runner.fetch(_gaps, modes)
         return Coarse(space, space.map(_row_labels, self.rows, labels), spans, modes), gaps
 
     def _on_nodes(self, block: Parts) -> Parts:
@@ -108,10 +118,32 @@ def build_graph(space: Partitioned, links: Parts, spans: Parts, copies: Parts | 
     return Graph(space, rows, sends, any(copy_counts), sum(entries), int(np.sum(halos)))
 
 
-def links_among(rows: Rows, index: Array) -> csr_array:
+def stored_graph(runner: Runner, spans: list[slice], stored: list[Any]) -> tuple[Layout, Graph]:
+    """A partition for each span of rows. ``stored`` has a matrix's data, indices and pointers, for tasks to slice."""
+    space, parts = Partitioned(runner, len(spans)), Parts(spans)
+    graph = build_graph(space, space.map(_stored_rows, parts, spans[-1].stop, *stored), parts)
+    return Layout(space, Parts([]), space.map(_row_numbers, parts), Parts([])), graph
+
+
+def side_by_side(blocks: list[csr_array]) -> csr_array:
+    return compact(scipy.sparse.hstack(blocks, format="csr"))
+
+
+def links_among(rows: GraphRows, index: Array) -> csr_array:
     """G among some of a partition's rows."""
     nodes = np.append(np.arange(rows.inner.shape[0]), rows.copies)[index]
     return rows.inner[nodes][:, nodes]
+
+
+def _stored_rows(span: slice, count: int, data: Any, indices: Any, indptr: Any) -> csr_array:
+    pointers = indptr[span.start : span.stop + 1].ravel().astype(np.int64)
+    held = slice(int(pointers[0]), int(pointers[-1]))
+    parts = data[held].ravel(), indices[held].ravel().astype(np.int64), pointers - pointers[0]
+    return compact(csr_array(parts, shape=(len(pointers) - 1, count), copy=True))
+
+
+def _row_numbers(span: slice) -> Array:
+    return np.arange(span.start, span.stop)
 
 
 def _links_per_partition(links: csr_array, ends: Array) -> Array:
@@ -125,7 +157,7 @@ def _reverse(links: csr_array, source: slice, target: slice) -> coo_array:
     )
 
 
-def _make_rows(links: csr_array, incoming: list[coo_array], span: slice, ends: Array, copies: Array) -> Rows:
+def _make_rows(links: csr_array, incoming: list[coo_array], span: slice, ends: Array, copies: Array) -> GraphRows:
     inner = compact(links[:, span])
     inner = compact(inner.maximum(inner.T.tocsr()))
     outside = np.flatnonzero((links.indices < span.start) | (links.indices >= span.stop))
@@ -141,18 +173,20 @@ def _make_rows(links: csr_array, incoming: list[coo_array], span: slice, ends: A
     pointers = np.append(outer.indptr[border], outer.nnz)
     outer = compact(csr_array((outer.data, columns, pointers), shape=(len(border), len(halo))))
     parts = np.split(halo, np.searchsorted(halo, ends[:-1]))
-    return Rows(inner, border, outer, [part - start for part, start in zip(parts, [0, *ends], strict=False)], copies)
+    return GraphRows(
+        inner, border, outer, [part - start for part, start in zip(parts, [0, *ends], strict=False)], copies
+    )
 
 
-def _measure(rows: Rows) -> tuple[list[int], int, int]:
+def _measure(rows: GraphRows) -> tuple[list[int], int, int]:
     return [len(nodes) for nodes in rows.halo], rows.inner.nnz + rows.outer.nnz, len(rows.copies)
 
 
-def _wanted(rows: Rows, partition: int) -> Array:
+def _wanted(rows: GraphRows, partition: int) -> Array:
     return rows.halo[partition]
 
 
-def _as_type(rows: Rows, dtype: type[np.floating]) -> Rows:
+def _as_type(rows: GraphRows, dtype: type[np.floating]) -> GraphRows:
     inner, outer = (
         csr_array((part.data.astype(dtype, copy=False), part.indices, part.indptr), part.shape)
         for part in (rows.inner, rows.outer)
@@ -160,20 +194,25 @@ def _as_type(rows: Rows, dtype: type[np.floating]) -> Rows:
     return rows._replace(inner=inner, outer=outer)
 
 
-def _add_copies(rows: Rows, block: Array) -> Array:
+def _add_copies(rows: GraphRows, block: Array) -> Array:
     nodes = np.append(np.arange(rows.inner.shape[0]), rows.copies)
     return (csr_array((np.ones(len(nodes)), (nodes, np.arange(len(nodes))))) @ block).astype(block.dtype)
 
 
-def _apply(rows: Rows, block: Array, halos: list[Array]) -> Array:
+def _apply(rows: GraphRows, block: Array, halos: list[Array]) -> Array:
     image = multiply(rows.inner, block)
     if halos:
         image[rows.border] += multiply(rows.outer, np.concatenate(halos))
     return np.concatenate([image, image[rows.copies]]) if len(rows.copies) else image
 
 
-def _group(rows: Rows, mass: Array) -> Array:
+def _group(rows: GraphRows, mass: Array) -> Array:
     return aggregate(rows.inner, mass[:, 0] > 0, _LARGEST_GROUP)
+
+
+def _merge_groups(labels: Array, flows: csr_array, span: slice) -> Array:
+    merged = aggregate(compact(flows[:, span]), np.ones(flows.shape[0], bool), _LARGEST_MERGER)
+    return np.append(merged, -1)[labels]
 
 
 def _count(labels: Array) -> int:
@@ -185,7 +224,7 @@ def _members(labels: Array, mass: Array, span: slice) -> Array:
     return np.column_stack([span.start + np.maximum(labels, 0), mass[:, 0] * (labels >= 0)])
 
 
-def _group_flows(rows: Rows, members: Array, halos: list[Array], span: slice, total: int) -> csr_array:
+def _group_flows(rows: GraphRows, members: Array, halos: list[Array], span: slice, total: int) -> csr_array:
     def indicator(members: Array) -> csr_array:
         groups = np.minimum(members[:, 0], total - 1).astype(np.int32)
         return compact(csr_array((members[:, 1], groups, np.arange(len(members) + 1)), shape=(len(members), total)))
@@ -211,6 +250,6 @@ def _gaps(modes: GraphModes) -> Array:
     return modes.gaps
 
 
-def _row_labels(rows: Rows, labels: Array) -> Array:
+def _row_labels(rows: GraphRows, labels: Array) -> Array:
     labels = np.where(labels < 0, labels.max() + 1, labels).astype(np.int32)
     return np.append(labels, labels[rows.copies])

@@ -13,6 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from dmapdist.arrays import Array
+from dmapdist.kernels.blockwise import scale_rows
 from dmapdist.kernels.gaussian import Gaussian
 from dmapdist.kernels.lattice import (
     BEHIND,
@@ -26,9 +27,14 @@ from dmapdist.kernels.lattice import (
     touched_nodes,
 )
 from dmapdist.kernels.transfer import Transfer, build_transfer, by_panels, cover
+from dmapdist.operators.coarse import make_groups
+from dmapdist.operators.partitioned import Partitioned, Parts
+from dmapdist.operators.threads import Threads
+from dmapdist.resources import Resources
 
 # Node spacing in units of √ε at an accuracy of 1e-4. Few dimensions make nodes cheap, so they get more margin.
 _SPACING = {1: 0.1, 2: 0.17, 3: 0.3}
+_SITES_PER_GROUP = 3
 
 
 @dataclass(frozen=True)
@@ -96,9 +102,7 @@ class Factor(NamedTuple):
         """Aᵀ diag(diagonal) A times a block."""
 
         def apply(panel: Array) -> Array:
-            on_nodes = self.transfer.backward(panel)
-            on_nodes *= diagonal
-            return self.transfer.forward(on_nodes)
+            return self.transfer.forward(scale_rows(self.transfer.backward(panel), diagonal))
 
         return by_panels(apply, on_sites)
 
@@ -151,6 +155,16 @@ def coarsen(grid: Grid, weights: Array, ratio: float) -> tuple[Factor, Array]:
     cut = math.sqrt(resolution.cut**2 - resolution.kernel.epsilon)
     factor = _build_factor(resolution, transfer.coordinates, ratio * resolution.lattice.spacing, cut)
     return factor, transfer.forward(weights)
+
+
+def group_sites(resolution: Resolution, factor: Factor, stationary: Array) -> tuple[Partitioned, Parts, Gaussian]:
+    """For a coarse model: the sites as samples with this law, grouped in one partition here, and their kernel."""
+    sites = factor.transfer.coordinates
+    positions = sites[:, 3 - len(resolution.axes) :] * resolution.site_steps()
+    weights, labels = np.where(stationary > 1e-30, stationary, 0), label_rows(sites // _SITES_PER_GROUP)[0]
+    groups = make_groups(positions, weights, labels, 2 * resolution.width)
+    kernel = resolution.kernel._replace(period=np.array(resolution.lattice.period))
+    return Partitioned(Threads(Resources(max_workers=1)), 1), Parts([groups]), kernel
 
 
 def _close_gaps(resolution: Resolution, keys: Array) -> Array:

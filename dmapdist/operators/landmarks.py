@@ -14,8 +14,10 @@ import numpy as np
 import scipy.linalg
 
 from dmapdist.arrays import Array
-from dmapdist.kernels.gaussian import Gaussian, Strips, apply_strips, dense_matrix, find_strips, keep_strips
+from dmapdist.kernels.gaussian import Gaussian
 from dmapdist.kernels.pivots import choose_pivots, patch_rows, split_patches
+from dmapdist.kernels.products import apply_strips, dense_matrix, keep_strips
+from dmapdist.kernels.strips import Strips, find_strips
 from dmapdist.kernels.tiling import TILE, Tiles, sort_into_tiles
 from dmapdist.operators.coarse import spans_of
 from dmapdist.operators.partitioned import Partitioned, Parts
@@ -102,11 +104,11 @@ class Landmarks:
     def charges(self, block: Parts) -> Handle:
         """Eᵀ times a block: what stands in for it on the landmarks."""
         parts = self.space.map(_to_landmarks, self.kernel, self.tiles, self.patches, block)
-        return self.space.runner.map(np.concatenate, [(parts.handles,)])[0]
+        return self.space.runner.task(np.concatenate, parts.handles)
 
     def potentials(self, block: Parts) -> Handle:
         """G times a block, at the landmarks."""
-        return self.space.runner.map(Core.__call__, [(self.core, self.charges(block))])[0]
+        return self.space.runner.task(Core.__call__, self.core, self.charges(block))
 
     def to_samples(self, values: Handle) -> Parts:
         """E times values at the landmarks."""
@@ -127,8 +129,8 @@ def build_landmarks(space: Partitioned, tiles: Parts, kernel: Gaussian, rank: Ra
         space.map(getattr, patches, "landmarks").handles,
         space.runner.memory / 8,
     )
-    (core,) = space.runner.map(_make_core, [call])
-    (core_entries,) = space.runner.gather(space.runner.map(_core_entries, [(core,)]))
+    core = space.runner.task(_make_core, *call)
+    core_entries = space.runner.fetch(_core_entries, core)
     return Landmarks(
         space, tiles, exact, patches, spans_of(list(counts)), core, sum(entries), core_entries, sum(unexplained)
     )

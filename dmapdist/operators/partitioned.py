@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from dmapdist.arrays import Array
 from dmapdist.operators.runner import Handle, Runner
 
 
@@ -27,6 +28,11 @@ class Partitioned:
 
     def collect(self, function: Callable[..., Any], *arguments: Any) -> list[Any]:
         return self.runner.gather(self.map(function, *arguments).handles)
+
+
+def on_arrays(function: Callable[[Parts], Parts]) -> Callable[[Array], Array]:
+    """For a space of one partition in this process."""
+    return lambda block: function(Parts([block])).handles[0]
 
 
 def _part(argument: Any, number: int) -> Any:

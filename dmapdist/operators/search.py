@@ -10,17 +10,18 @@ from typing import NamedTuple
 import numpy as np
 
 from dmapdist.arrays import Array
-from dmapdist.kernels.neighbors import Cells, Effort, Found, cells_within, search_away, search_home
+from dmapdist.kernels.centres import EVERY_CELL, cells_within
+from dmapdist.kernels.neighbors import Cells, Effort, Found, search_away, search_home
 from dmapdist.operators.partitioned import Partitioned, Parts
 from dmapdist.operators.runner import Handle
 
-EVERY_CELL = 2**30
 EXACT = Effort(1.0, EVERY_CELL)
-_REACHES = (0.03, 0.06, 0.09, 0.12, 0.15, 0.18, 0.22, 0.27, 0.33, 0.4, 0.5, 0.7)
-# (points scanned per query, the recall that is enough once it costs that many)
-_ENOUGH = ((0, 0.9995), (4_000, 0.995), (15_000, 0.985), (40_000, 0.97))
-# A search is exact if it compares no more pairs than this, so that small results do not depend on partitions.
-_EXACT_PAIRS = 5e8
+_REACHES = (0.03, 0.06, 0.1, 0.14, 0.18, 0.22, 0.27, 0.33, 0.4, 0.5, 0.7)
+# In multiplications: what a pair costs besides its features, and what missing all of a query's neighbours is worth.
+_WORK_PER_PAIR, _WORK_PER_MISS = 60, 3e7
+_LEAST_RECALL, _SPARE_CELLS = 0.97, 384
+# A search is exact if comparing all pairs takes no more than this, so that small results do not depend on partitions.
+_EXACT_WORK = 1e10
 
 
 class _Directory(NamedTuple):
@@ -47,7 +48,7 @@ class Index:
 
     @classmethod
     def of(cls, space: Partitioned, cells: Parts, firsts: list[int]) -> "Index":
-        (directory,) = space.runner.map(_directory, [(space.map(_centres, cells).handles,)])
+        directory = space.runner.task(_directory, space.map(_centres, cells).handles)
         return cls(space, cells, firsts, directory)
 
     def search(self, queries: Parts, count: int, effort: Effort) -> Parts:
@@ -69,26 +70,26 @@ class Index:
         ]
         return space.map(_merge, home, routes, Parts(returned))
 
-    def search_probes(self, probes: Parts, count: int, reach: float) -> tuple[Array, float]:
-        """Squared distances for a few scattered queries, and the mean number of points scanned."""
-        parts = self.space.runner.gather(self.search(probes, count, Effort(reach, EVERY_CELL)).handles)
-        squared = np.concatenate([found.squared for found, _ in parts])
-        return squared, sum(scanned for _, scanned in parts) / len(squared)
+    def exact_distances(self, probes: Parts, count: int) -> Array:
+        """Squared, from a few queries to their true neighbours."""
+        joined = self.space.runner.task(np.concatenate, probes.handles)
+        return np.sort(np.hstack(self.space.collect(_scan_all, self.cells, joined, count)), axis=1)[:, :count]
 
-    def calibrate(self, probes: Parts, count: int, queries: int) -> Effort:
-        """The least effort that finds enough of the probes' neighbours."""
-        exact, scanned = self.search_probes(probes, count, EXACT.reach)
-        if scanned * queries <= _EXACT_PAIRS:
+    def calibrate(self, probes: Parts, count: int, queries: int, features: int) -> Effort:
+        """The effort that best trades work against the probes' neighbours that it misses."""
+        if queries**2 * (features + _WORK_PER_PAIR) <= _EXACT_WORK:
             return EXACT
-        low, high, chosen = 0, len(_REACHES), (EXACT.reach, scanned)
-        while low < high:
-            middle = (low + high) // 2
-            squared, scanned = self.search_probes(probes, count, _REACHES[middle])
-            if recall(squared, exact) >= min(enough for cost, enough in _ENOUGH if scanned >= cost):
-                high, chosen = middle, (_REACHES[middle], scanned)
-            else:
-                low = middle + 1
-        return Effort(chosen[0], int(384 + chosen[1] / 16))
+        exact, chosen, least = self.exact_distances(probes, count), EXACT, np.inf
+        for reach in _REACHES:
+            parts = self.space.runner.gather(self.search(probes, count, Effort(reach, EVERY_CELL)).handles)
+            found_share = recall(np.concatenate([found.squared for found, _ in parts]), exact)
+            scanned = sum(scanned for _, scanned in parts) / len(exact)
+            work = scanned * (features + _WORK_PER_PAIR)
+            if found_share >= _LEAST_RECALL and (cost := work + _WORK_PER_MISS * (1 - found_share)) < least:
+                chosen, least = Effort(reach, _SPARE_CELLS + int(scanned / 16)), cost
+            if 1.2 * work >= least:
+                break
+        return chosen
 
 
 def recall(squared: Array, exact: Array) -> float:
@@ -121,6 +122,13 @@ def _search_home(
         # Cells are Voronoi cells only within a partition, so this one's centres bound nothing elsewhere.
         reach = np.full(len(queries), np.inf)
     return _numbered(found, first), reach, scanned
+
+
+def _scan_all(cells: Cells | None, queries: Array, count: int) -> Array:
+    if cells is None:
+        return np.full((len(queries), count), np.inf)
+    unbounded = np.full(len(queries), np.inf)
+    return search_away(cells, queries, unbounded, unbounded, count, EXACT)[0].squared
 
 
 def _routes(

@@ -12,7 +12,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dmapdist.arrays import Array
-from dmapdist.kernels.tiling import sort_into_tiles, wrap
+from dmapdist.kernels.periodic import wrap
+from dmapdist.kernels.tiling import sort_into_tiles
 from dmapdist.operators.partitioned import Partitioned, Parts
 from dmapdist.operators.runner import Runner
 from dmapdist.progress import stage
@@ -111,6 +112,13 @@ def sort_samples(
         layout = Layout(space, *(space.map(getitem, loaded, index) for index in range(3)))
         progress.status = f"{sum(space.collect(len, layout.rows)):,} samples in {space.count} partition(s)"
     return layout
+
+
+def as_records(dtype: np.dtype, *fields: Array) -> Array:
+    records = np.zeros(len(fields[0]), dtype)
+    for name, values in zip(dtype.names or (), fields, strict=True):
+        records[name] = values
+    return records
 
 
 def post_rows(layout: Layout, boxes: Mailboxes, records: Parts, pieces: list[slice]) -> list[Array]:

@@ -39,7 +39,13 @@ class StagedArray:
         self.scratch.write(f"{self.name}-{where[0].start // self.step}", np.asarray(values, self.dtype))
 
 
-def stage(points: Points, runner: Runner, scratch: Scratch) -> Points:
+def stage_whole(scratch: Scratch, name: str, values: Array) -> StagedArray:
+    staged = StagedArray(scratch, name, values.shape, values.dtype, len(values))
+    staged[slice(0, len(values)),] = values
+    return staged
+
+
+def stage_points(points: Points, runner: Runner, scratch: Scratch) -> Points:
     """Points that are small to send. A Dask array is computed once, and no array enters a task graph."""
     return replace(
         points.unlabelled(),

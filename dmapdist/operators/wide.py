@@ -12,11 +12,10 @@ from typing import Any
 
 import numpy as np
 
-from dmapdist.arrays import Array
-from dmapdist.errors import InputError
+from dmapdist.arrays import Array, check_finite
 from dmapdist.kernels.gram import add_columns, coordinates, empty_bands, upper_triangle, with_delays
 from dmapdist.operators.runner import Runner
-from dmapdist.operators.staging import StagedArray, stage_array
+from dmapdist.operators.staging import StagedArray, stage_array, stage_whole
 from dmapdist.progress import stage
 from dmapdist.storage.points import Points
 from dmapdist.storage.scratch import Scratch
@@ -68,9 +67,7 @@ class _Field:
         if self.factors is not None:
             factors = self.factors[slice(0, self.factors.shape[0])].reshape(self.array.shape[1:])[region].ravel()
             block = block.compress(~np.isnan(factors), axis=1) * factors[~np.isnan(factors)].astype(self.dtype)
-        if block.size and not max(block.max(), -block.min()) < _LARGEST:
-            row, column = np.argwhere(~(np.abs(block) < _LARGEST))[0]
-            raise InputError(f"Row {rows.start + row} has the value {block[row, column]}. Points must be finite.")
+        check_finite(block, rows.start, largest=_LARGEST)
         return block
 
 
@@ -90,7 +87,7 @@ def keep_distances(points: Points, runner: Runner, scratch: Scratch, tol: float)
         parts = runner.map(_accumulate, [(_Slabs(run), count) for run in runs])
         delayed = points.delayed
         delays = (delayed.delays, delayed.lag, delayed.source_rows(slice(None))) if delayed else None
-        (solved,) = runner.map(_store_coordinates, [(parts, delays, dtype, scratch)])
+        solved = runner.task(_store_coordinates, parts, delays, dtype, scratch)
         del parts
         (values,) = runner.gather([solved])
         progress.status = f"{points.features:,} features kept as {values.shape[1]:,}"
@@ -116,11 +113,9 @@ def _open_field(points: Points, dtype: np.dtype, runner: Runner, scratch: Scratc
     if isinstance(stored, StoredArray) and plain and len(cells) == values.shape[1]:
         factors = None
         if recipe.grid or recipe.scale is not None:
-            factors = np.full(math.prod(stored.shape[1:]), np.nan)
-            factors[cells] = 1 if recipe.scale is None else recipe.scale
-            staged = StagedArray(scratch, "factors", factors.shape, factors.dtype, len(factors))
-            staged[slice(0, len(factors)),] = factors
-            factors = staged  # type: ignore[assignment]
+            per_cell = np.full(math.prod(stored.shape[1:]), np.nan)
+            per_cell[cells] = 1 if recipe.scale is None else recipe.scale
+            factors = stage_whole(scratch, "factors", per_cell)
         return _Field(stored, stored.chunks, dtype, factors)
     if isinstance(values, np.ndarray) and runner.in_process:
         return _Field(values, (1, 1), dtype, None)
@@ -179,6 +174,4 @@ def _store_coordinates(
     gram = upper_triangle(parts)
     points = coordinates(with_delays(gram, *delays) if delays else gram, 3 * np.finfo(dtype).eps, dtype.type)
     del gram
-    stored = StagedArray(scratch, "coordinates", points.shape, dtype, len(points))
-    stored[slice(0, len(points)),] = points
-    return stored
+    return stage_whole(scratch, "coordinates", points)

@@ -4,10 +4,10 @@ from functools import partial
 
 import numpy as np
 
-from dmapdist.arrays import Array
+from dmapdist.arrays import Array, Rows
 from dmapdist.kernel_types import AdaptiveKernel
-from dmapdist.kernels.neighbors import Cells, Found
-from dmapdist.operators.adaptive import Nodes, arrange_nodes, neighbour_links, widths, without_self
+from dmapdist.kernels.neighbors import Found
+from dmapdist.operators.adaptive import arrange_nodes, neighbour_links, widths, without_self
 from dmapdist.operators.coarse import spans_of
 from dmapdist.operators.graph import Graph, build_graph
 from dmapdist.operators.partitioned import Parts
@@ -15,7 +15,7 @@ from dmapdist.operators.search import EXACT, Index, recall
 from dmapdist.operators.shuffle import Layout
 from dmapdist.pipeline.costs import Cost
 from dmapdist.pipeline.graph_fit import GraphRounds
-from dmapdist.pipeline.job import Fit, Job, Rows
+from dmapdist.pipeline.job import Fit, Job
 from dmapdist.pipeline.sampled import sort_job
 from dmapdist.pipeline.strays import Strays
 from dmapdist.progress import stage
@@ -35,58 +35,42 @@ def _build(job: Job, kernel: AdaptiveKernel, cost: Cost) -> tuple[Layout, Graph,
     scale = 1 / job.profile.distance_holding(0.01)
     layout = sort_job(job, cost, partial(arrange_nodes, job.period, scale))
     space, nodes = layout.space, layout.tiles
-    spans = spans_of(space.collect(_count, nodes))
+    spans = spans_of(space.collect(getattr, nodes, "size"))
     with stage("search") as progress:
-        found, found_share = _search(layout, spans, kernel.neighbors)
+        found, found_share = _search(layout, spans, kernel.neighbors, job.points.features)
         progress.status = f"recall {found_share:.3f}"
     with stage("assemble") as progress:
         sizes = space.map(widths, found)
         all_widths, all_rows = (
-            space.runner.map(np.concatenate, [(parts.handles,)])[0]
+            space.runner.task(np.concatenate, parts.handles)
             for parts in (space.map(np.take, sizes, 0, 1), space.map(_node_rows, layout.rows, sizes, job.survey.count))
         )
         links = space.map(
             neighbour_links, found, all_widths, spans, np.float32 if job.settings.tol >= 1e-6 else np.float64
         )
-        copies = space.map(_copies, nodes)
+        copies = space.map(getattr, nodes, "copies")
         graph = build_graph(space, links, spans, copies)
         extras = space.map(_extras, found, sizes, all_rows, spans, copies)
         progress.status = f"{graph.entries / job.survey.count:.0f} entries per sample"
     return Layout(space, Parts([]), layout.rows, layout.weights), graph, extras, found_share
 
 
-def _search(layout: Layout, spans: Parts, neighbors: int) -> tuple[Parts, float]:
+def _search(layout: Layout, spans: Parts, neighbors: int, features: int) -> tuple[Parts, float]:
     """Calibrate on one set of probes, and measure the recall on another."""
     space, nodes, total = layout.space, layout.tiles, spans.handles[-1].stop
-    index = Index.of(space, space.map(_cells, nodes), [span.start for span in spans.handles])
-    queries, step = space.map(_points, nodes), max(total // _PROBES, 1)
+    index = Index.of(space, space.map(getattr, nodes, "cells"), [span.start for span in spans.handles])
+    queries, step = space.map(getattr, nodes, "points"), max(total // _PROBES, 1)
     tuning, testing = slice(0, None, step), slice(step // 2, None, step)
-    effort = index.calibrate(space.map(_take, queries, tuning), neighbors + 1, total)
+    effort = index.calibrate(space.map(_take, queries, tuning), neighbors + 1, total, features)
     while True:
         searched = index.search(queries, neighbors + 1, effort)
         found_share = 1.0
         if effort != EXACT:
-            exact = index.search_probes(space.map(_take, queries, testing), neighbors + 1, EXACT.reach)[0]
+            exact = index.exact_distances(space.map(_take, queries, testing), neighbors + 1)
             found_share = recall(np.concatenate(space.collect(_squared, searched, testing)), exact)
         if found_share >= LEAST_RECALL:
             return space.map(_neighbours, searched), found_share
         effort = effort._replace(reach=min(1.3 * effort.reach, 1.0), cells=min(3 * effort.cells, EXACT.cells))
-
-
-def _count(nodes: Nodes) -> int:
-    return len(nodes.weightless) + (len(nodes.cells.points) if nodes.cells else 0)
-
-
-def _cells(nodes: Nodes) -> Cells | None:
-    return nodes.cells
-
-
-def _points(nodes: Nodes) -> Array:
-    return nodes.points
-
-
-def _copies(nodes: Nodes) -> Array:
-    return nodes.copies
 
 
 def _take(points: Array, rows: slice) -> Array:

@@ -13,10 +13,10 @@ from typing import Any
 import numpy as np
 import scipy.linalg
 
-from dmapdist.arrays import Array
+from dmapdist.arrays import Array, Rows
 from dmapdist.kernels.distances import squared_distances
-from dmapdist.kernels.tiling import wrap
-from dmapdist.pipeline.job import Fit, Job, Rows
+from dmapdist.kernels.periodic import wrap
+from dmapdist.pipeline.job import Fit, Job
 from dmapdist.pipeline.reference import Reference
 from dmapdist.progress import stage
 from dmapdist.storage.points import Points
@@ -47,7 +47,7 @@ def align(job: Job, fit: Fit, reference: Reference) -> Fit:
         fit,
         make_rows=partial(_rotated_rows, fit.make_rows, rotation),
         residuals=np.sqrt(mixing) + np.abs(rotation).T @ fit.residuals,
-        rotation=rotation,
+        variables=fit.variables | {"rotation": rotation},
     )
 
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from dmapdist.arrays import Array
 from dmapdist.errors import ConvergenceError
-from dmapdist.kernels.gaussian import merge_scaled_rows
+from dmapdist.kernels.exact_rows import merge_scaled_rows
 from dmapdist.progress import log
 from dmapdist.solvers.accuracy import allowed_pointwise
 

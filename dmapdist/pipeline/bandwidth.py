@@ -1,18 +1,20 @@
 """How many neighbours a sample has at each ε, and the automatic choice of ε."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
 
 from dmapdist.arrays import Array
 from dmapdist.kernels.distances import BINS_PER_OCTAVE, distance_histograms, squared_distances
-from dmapdist.kernels.tiling import wrap
+from dmapdist.kernels.periodic import wrap
 from dmapdist.pipeline.survey import Survey
 
 _OCTAVES = np.arange(-70 * BINS_PER_OCTAVE, 30 * BINS_PER_OCTAVE) / BINS_PER_OCTAVE
 # The bulk is connected when all but this share of samples have this many neighbours.
 _SPARSE_SHARE, _FEW_NEIGHBOURS = 0.02, 0.5
 _MOST_WIDENING = 4
+_TAIL_PROBES = 4096
 
 
 @dataclass(frozen=True)
@@ -89,6 +91,22 @@ def choose_epsilon(profile: Profile, n_modes: int, features: int) -> float:
 def leaves_bulk_apart(profile: Profile, epsilon: float) -> bool:
     sparse = np.quantile(profile.neighbours(epsilon), _SPARSE_SHARE) * profile.distinct_count / profile.effective_count
     return bool(sparse < _FEW_NEIGHBOURS / 2)
+
+
+def lonely_share(survey: Survey, period: Array, epsilon: float, dimension: float) -> float:
+    """The share of samples that expect less than half a neighbour, by the density in a subsample."""
+    points = wrap(survey.sample.points[:_TAIL_PROBES], period)
+    # Such a sample has fewer than three others of the subsample this close.
+    scaled_up = 3 * survey.repetition()[0] / len(points) * math.gamma(dimension / 2 + 1)
+    limit, lonely, counts = (
+        2 * epsilon * (scaled_up / _FEW_NEIGHBOURS) ** (2 / dimension),
+        points,
+        np.zeros(len(points)),
+    )
+    for some in np.array_split(points, -(-len(points) // 256)):
+        counts += (squared_distances(lonely, some, period) <= limit).sum(axis=1)
+        lonely, counts = lonely[counts <= 3], counts[counts <= 3]
+    return len(lonely) / len(points)
 
 
 def _crossing(ladder: Array, ratios: Array) -> float:

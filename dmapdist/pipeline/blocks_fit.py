@@ -2,25 +2,23 @@
 
 from dataclasses import dataclass, field
 from functools import partial
+from typing import Any
 
 import numpy as np
 
 from dmapdist.arrays import Array
-from dmapdist.kernels.gaussian import Gaussian, merge_scaled_rows, scaled_rows
+from dmapdist.kernels.exact_rows import merge_scaled_rows, scaled_rows
+from dmapdist.kernels.gaussian import Gaussian
 from dmapdist.kernels.tiling import Tiles
 from dmapdist.operators.blocks import Blocks, build_blocks
 from dmapdist.operators.coarse import Pilot, solve_pilot
 from dmapdist.operators.partitioned import Parts
 from dmapdist.operators.shuffle import Layout
+from dmapdist.pipeline.columns import make_columns
 from dmapdist.pipeline.costs import Cost
 from dmapdist.pipeline.job import Fit, Job
 from dmapdist.pipeline.rounds import Rounds
-from dmapdist.pipeline.sampled import (
-    make_columns,
-    solve_modes,
-    solve_scaling,
-    sort_job,
-)
+from dmapdist.pipeline.sampled import solve_modes, solve_scaling, sort_job
 from dmapdist.pipeline.strays import Links, Strays, Suspects, gaussian_links
 from dmapdist.progress import stage
 from dmapdist.solvers.accuracy import allowed_errors, float32_suffices
@@ -35,6 +33,7 @@ _FAR_BATCH = 2**16
 class GaussianRounds(Rounds):
     """For samples in tiles."""
 
+    has_error_bars = True
     epsilon: float
     pilot: Pilot | None = field(default=None, kw_only=True)
 
@@ -61,7 +60,7 @@ class GaussianRounds(Rounds):
     def suspects(self, markov: Markov) -> tuple[Links, Suspects]:
         layout, scaling = self.layout, markov.scaling
         parts = layout.space.collect(
-            _suspects, layout.rows, layout.tiles, markov.weights, scaling.u, scaling.v,
+            _suspects, layout.tiles, layout.rows, markov.weights, scaling.u, scaling.v,
             self.strays.least_staying, self.strays.most_suspects,
         )  # fmt: skip
         return gaussian_links(self.kernel), Suspects.join(parts)
@@ -82,7 +81,7 @@ class BlockRounds(GaussianRounds):
         least = 100 * self.operator.kernel.floor * total_mass / job.settings.tol
         columns = make_columns(job, self.layout, markov, modes, partial(far_sums, self.layout, self.kernel, least))
         attributes = {"method": "blocks", "bytes_per_product": self.operator.bytes_moved(1)}
-        return self.finish(markov, modes, columns, attributes, with_error_bars=job.settings.alpha is None)
+        return self.finish(markov, modes, columns, attributes)
 
     def normalise(self, weights: Parts) -> Markov:
         pilot = self.pilot = self.solve_pilot(weights)
@@ -171,9 +170,9 @@ def _scaling_extremes(weights: Array, u: Array, v: Array) -> Array:
     return np.array([np.max(v, where=weights > 0, initial=0), (weights * u).sum()])
 
 
-def _suspects(rows: Array, tiles: Tiles, weights: Array, u: Array, v: Array, least: float, most: int) -> Suspects:
-    index = np.flatnonzero(weights * u * v >= least)
-    return Suspects(rows[index], tiles.points[index], weights[index, 0], u[index, 0], v[index, 0]).most_suspect(most)
+def _suspects(tiles: Tiles, *columns: Any) -> Suspects:
+    suspects = Suspects.among(*columns)
+    return suspects._replace(points=tiles.points[suspects.points])
 
 
 def _far_rows(sums: Array, mass: Array, least: float) -> Array:

@@ -18,7 +18,7 @@ from dmapdist.arrays import Array
 from dmapdist.errors import WorkersChanged
 from dmapdist.operators.partitioned import Parts
 from dmapdist.operators.reordering import load_rows
-from dmapdist.operators.shuffle import Layout, Mailboxes, fetch_rows, post_rows
+from dmapdist.operators.shuffle import Layout, Mailboxes, as_records, fetch_rows, post_rows
 from dmapdist.progress import log
 from dmapdist.storage.locations import Location
 from dmapdist.storage.scratch import Scratch
@@ -187,9 +187,7 @@ def _checksums(rows: Array, values: Array) -> Array:
 
 
 def _records(dtype: np.dtype, rows: Array, values: Array) -> Array:
-    records = np.empty(len(rows), dtype)
-    records["row"], records["check"], records["values"] = rows, _checksums(rows, values), values
-    return records
+    return as_records(dtype, rows, _checksums(rows, values), values)
 
 
 def _read(boxes: Mailboxes, ranges: Array, piece: slice) -> Array:

@@ -14,8 +14,9 @@ from dmapdist.errors import ResourceError
 from dmapdist.kernels.distances import squared_distances
 from dmapdist.kernels.gaussian import Gaussian
 from dmapdist.kernels.lattice import ORDER
+from dmapdist.kernels.periodic import wrap
 from dmapdist.kernels.pivots import choose_pivots
-from dmapdist.kernels.tiling import TILE, wrap
+from dmapdist.kernels.tiling import TILE
 from dmapdist.operators.grid import Resolution
 from dmapdist.operators.landmarks import PATCH_RADIUS
 from dmapdist.operators.runner import Runner
@@ -134,7 +135,7 @@ def landmarks_cost(job: Job, epsilon: float) -> Cost:
     if work < exact and (
         len(job.survey.varying) <= 3 or not job.survey.once(epsilon, lambda: _suits_landmarks(job, epsilon))
     ):
-        cost, work = blocks_cost(job, epsilon), work / 2 + 0.75 * exact
+        cost, work = blocks_cost(job, epsilon), work / 2 + exact
     return _timed(job, cost._replace(method="landmarks"), work)
 
 

@@ -9,7 +9,7 @@ from dmapdist.kernels.gaussian import Gaussian
 from dmapdist.kernels.lattice import Field
 from dmapdist.operators.blocks import build_blocks
 from dmapdist.operators.grid import Grid, Resolution, build_grid
-from dmapdist.operators.shuffle import Mailboxes, fetch_rows, post_rows
+from dmapdist.operators.shuffle import Mailboxes, as_records, fetch_rows, post_rows
 from dmapdist.pipeline.costs import Cost
 from dmapdist.pipeline.grid_fit import spread_job
 from dmapdist.pipeline.grid_passes import Spreader
@@ -46,7 +46,7 @@ def _by_blocks(job: Job, epsilon: float, cost: Cost) -> tuple[LogInverseDensity,
 
 
 def _records(rows: Array, u: Array, v: Array) -> Array:
-    return np.rec.fromarrays([rows, np.log(u * v)[:, 0]], dtype=_RECORD).view(np.ndarray)
+    return as_records(_RECORD, rows, np.log(u * v)[:, 0])
 
 
 def _fetch(piece: slice, _values: Array, boxes: Mailboxes, ranges: Array) -> Array:
@@ -54,8 +54,8 @@ def _fetch(piece: slice, _values: Array, boxes: Mailboxes, ranges: Array) -> Arr
 
 
 def _by_grid(job: Job, resolution: Resolution) -> tuple[LogInverseDensity, list[tuple]]:
-    (grid,) = job.runner.map(build_grid, [(resolution, spread_job(job, resolution))])
-    (field,) = job.runner.map(_density_field, [(grid,)])
+    grid = job.runner.task(build_grid, resolution, spread_job(job, resolution))
+    field = job.runner.task(_density_field, grid)
     return _interpolate, [(field,)] * len(job.pieces)
 
 

@@ -14,22 +14,20 @@ from dmapdist.pipeline.alignment import align
 from dmapdist.pipeline.checkpoints import Checkpoints
 from dmapdist.pipeline.job import Fit, Job
 from dmapdist.pipeline.methods import Delivered, fit_and_deliver
-from dmapdist.pipeline.opening import open_job
+from dmapdist.pipeline.opening import open_job, resolve_input
 from dmapdist.pipeline.output import gather_result, store_result
 from dmapdist.pipeline.precomputed_fit import as_affinities, row_numbers
-from dmapdist.pipeline.reference import Reference, open_reference
+from dmapdist.pipeline.reference import Reference
 from dmapdist.pipeline.settings import Period, Settings
 from dmapdist.pipeline.target import target_kind
 from dmapdist.pipeline.warm_start import plan_warm_start
 from dmapdist.progress import log
 from dmapdist.resources import Resources
 from dmapdist.storage.locations import Location
-from dmapdist.storage.points import Points
 from dmapdist.storage.publish import check_output, claim_output, publish
 from dmapdist.storage.recipe import Recipe
 from dmapdist.storage.result import open_result
 from dmapdist.storage.scratch import Scratch
-from dmapdist.storage.sources import open_points, with_weights
 from dmapdist.storage.workspace import COMMIT, workspace_of
 from dmapdist.version import __version__
 
@@ -120,12 +118,7 @@ def diffusion_map(
     resources = resources or Resources()
     affinities = as_affinities(points) if given.kernel_object.name == "precomputed" else None
     points = points if affinities is None else row_numbers(affinities)
-    reference = None if like is None else open_reference(like, resources)
-    settings = reference.pass_on(given) if reference else given
-    if reference and affinities is None:
-        labelled = reference.prepare(points, weights)
-    else:
-        labelled = with_weights(points, weights) if isinstance(points, Points) else open_points(points, weights=weights)
+    labelled, settings, reference = resolve_input(points, weights, given, like, resources)
     if output is None:
         with open_job(labelled, settings, client, resources, None, affinities, target) as job:
             # Without an output, checkpoints are good only against the loss of a worker.

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from dmapdist.arrays import Array
+from dmapdist.arrays import Array, Rows
 from dmapdist.errors import SettingsError
 from dmapdist.kernel_types import RadialKernel, VariableKernel
 from dmapdist.kernels.gaussian import Gaussian
@@ -16,7 +16,7 @@ from dmapdist.operators.partitioned import Parts
 from dmapdist.operators.shuffle import Layout
 from dmapdist.pipeline.costs import Cost
 from dmapdist.pipeline.graph_fit import GraphRounds
-from dmapdist.pipeline.job import Fit, Job, Rows
+from dmapdist.pipeline.job import Fit, Job
 from dmapdist.pipeline.sampled import operator_weights, sort_job
 from dmapdist.pipeline.strays import Strays
 from dmapdist.progress import stage

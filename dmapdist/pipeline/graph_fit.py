@@ -7,21 +7,18 @@ import numpy as np
 import scipy.sparse
 
 from dmapdist.arrays import Array
-from dmapdist.kernels.blockwise import scale_rows
+from dmapdist.kernels.blockwise import add_scaled, scale_rows
 from dmapdist.operators.coarse import Coarse
-from dmapdist.operators.graph import Graph, Rows, links_among
+from dmapdist.operators.graph import Graph, GraphRows, links_among
 from dmapdist.operators.partitioned import Parts
+from dmapdist.pipeline.columns import make_columns
 from dmapdist.pipeline.job import Fit
 from dmapdist.pipeline.rounds import Rounds
-from dmapdist.pipeline.sampled import (
-    make_columns,
-    solve_modes,
-    solve_scaling,
-)
+from dmapdist.pipeline.sampled import solve_modes, solve_scaling
 from dmapdist.pipeline.strays import Links, Suspects
 from dmapdist.progress import stage
 from dmapdist.solvers.accuracy import float32_suffices
-from dmapdist.solvers.lanczos import Eigenproblem, Modes
+from dmapdist.solvers.lanczos import Modes
 from dmapdist.solvers.markov import Markov
 from dmapdist.solvers.space import Product
 
@@ -34,7 +31,6 @@ class GraphRounds(Rounds):
     graph: Graph
 
     def fit(self, attributes: dict[str, Any], extras: Parts | None = None) -> Fit:
-        """``extras`` are further variables for the result, as a dict of arrays per partition."""
         markov, modes = self.solve()
         self.job.check_eigenvalues(self.epsilon, modes.gaps)
         attributes = {"method": "blocks", "bytes_per_product": 8 * self.graph.halo_rows, **attributes}
@@ -44,17 +40,17 @@ class GraphRounds(Rounds):
         return solve_scaling(self.job, self.layout.space, self.graph, weights, self.u)
 
     def diagonalise(self, markov: Markov) -> tuple[Markov, Modes]:
-        job, space, start = self.job, self.layout.space, self.vectors
+        job, start = self.job, self.vectors
         with stage("pilot"):
             coarse, gaps = self.graph.coarsen(markov, job.settings.n_modes) or (None, None)
         # The groups' gaps are upper bounds, usually by a factor of two or three.
         single = gaps is not None and self._float32_suffices(gaps / 3)
         while True:
             dtype = np.float32 if single else np.float64
-            problem = markov.with_kernel(self.graph.as_type(dtype)).eigenproblem(dtype)
-            if coarse:
-                start = start or coarse.start(markov.stationary, dtype)
-                problem = Eigenproblem(space, problem.apply, problem.null, _cycle(problem, coarse, markov, dtype))
+            typed = markov.with_kernel(self.graph.as_type(dtype))
+            problem = typed.eigenproblem(dtype, _cycle(coarse, typed, dtype) if coarse else None)
+            if coarse and not start:
+                start = coarse.start(markov.stationary, dtype)
             modes = solve_modes(job, problem, dtype, start, self.cost.basis_blocks)
             self.lanczos_residuals += modes.history
             if not single or (modes.settled and self._float32_suffices(modes.gaps)):
@@ -67,7 +63,7 @@ class GraphRounds(Rounds):
     def suspects(self, markov: Markov) -> tuple[Links, Suspects]:
         layout, scaling, strays = self.layout, markov.scaling, self.strays
         parts = layout.space.collect(
-            _suspects, layout.rows, self.graph.rows, markov.weights, scaling.u, scaling.v,
+            _suspects, self.graph.rows, layout.rows, markov.weights, scaling.u, scaling.v,
             strays.least_staying, strays.most_suspects // layout.space.count,
         )  # fmt: skip
         suspects, matrix = (
@@ -78,24 +74,26 @@ class GraphRounds(Rounds):
         return lambda index: matrix[index][:, index], suspects
 
 
-def _cycle(problem: Eigenproblem, coarse: Coarse, markov: Markov, dtype: type[np.floating]) -> Product:
+def _cycle(coarse: Coarse, markov: Markov, dtype: type[np.floating]) -> Product:
     """Smooth, correct on the groups, and smooth again. Sparse products cost less than the steps they save."""
-    space, correction = problem.space, coarse.correction(markov.stationary, dtype, _OVERCORRECTION)
+    space, correction = markov.space, coarse.correction(markov.stationary, dtype, _OVERCORRECTION)
 
     def smooth(residual: Parts) -> Parts:
         return space.map(scale_rows, residual, markov.slowness) if markov.slowness else residual
 
+    def spread(guess: Parts) -> Parts:
+        """What a Jacobi step leaves of the residual, but for its factor s."""
+        return markov.kernel(space.map(scale_rows, guess, markov.s))
+
     def precondition(residual: Parts) -> Parts:
         guess = smooth(residual)
-        guess = space.map(np.add, guess, correction(space.map(np.subtract, residual, problem.apply(guess))))
-        return space.map(np.add, guess, smooth(space.map(np.subtract, residual, problem.apply(guess))))
+        guess = space.map(np.add, guess, correction(space.map(scale_rows, spread(guess), markov.s)))
+        guess = spread(guess)
+        return smooth(space.map(add_scaled, residual, guess, markov.s, 1.0))
 
     return precondition
 
 
-def _suspects(
-    rows: Array, graph: Rows, weights: Array, u: Array, v: Array, least: float, most: int
-) -> tuple[Suspects, Any]:
-    index = np.flatnonzero(weights * u * v >= least)
-    suspects = Suspects(rows[index], index, weights[index, 0], u[index, 0], v[index, 0]).most_suspect(most)
+def _suspects(graph: GraphRows, *columns: Any) -> tuple[Suspects, Any]:
+    suspects = Suspects.among(*columns)
     return suspects, links_among(graph, suspects.points)

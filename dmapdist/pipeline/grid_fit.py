@@ -1,12 +1,9 @@
 """Fit by the grid method: one pass to spread the samples, small solves, and one pass to interpolate."""
 
-from collections.abc import Callable
-from typing import Any
-
 import numpy as np
 
 from dmapdist.arrays import Array
-from dmapdist.kernels.gaussian import merge_scaled_rows
+from dmapdist.kernels.exact_rows import merge_scaled_rows
 from dmapdist.kernels.lattice import Bricks, Field, touched_nodes
 from dmapdist.operators.grid import Grid, Resolution, build_grid
 from dmapdist.operators.runner import Handle
@@ -59,13 +56,13 @@ class _Solver:
 
     def __init__(self, job: Job, resolution: Resolution, cost: Cost) -> None:
         self.job, self.resolution, self.kernel = job, resolution, resolution.kernel
-        self.strays = Strays(job, self.kernel.epsilon)
+        self.runner, self.strays = job.runner, Strays(job, self.kernel.epsilon)
         bricks = spread_job(job, resolution)
         with stage("assemble") as progress:
-            nodes = self._fetch(_count_nodes, resolution, bricks)
+            nodes = self.runner.fetch(_count_nodes, resolution, bricks)
             cost._replace(memory=max(cost.memory, grid_memory(nodes, 0, job.settings.n_modes))).require(job.runner)
-            self.grid = self._task(build_grid, resolution, bricks)
-            progress.status = "{:,} nodes, {:,} sites".format(*self._fetch(_sizes, self.grid))
+            self.grid = self.runner.task(build_grid, resolution, bricks)
+            progress.status = "{:,} nodes, {:,} sites".format(*self.runner.fetch(_sizes, self.grid))
         nothing = np.zeros(0)
         self.suspects = Suspects(np.zeros(0, np.int64), np.zeros((0, job.points.features)), nothing, nothing, nothing)
         """All found so far, with their weights as given."""
@@ -83,8 +80,10 @@ class _Solver:
             with stage("sinkhorn" if settings.alpha is None else "normalise") as progress:
                 gone = np.isin(self.suspects.rows, strays.rows)
                 removed = self.suspects.points[gone], self.suspects.weights[gone]
-                self.normalised = self._task(normalise_grid, self.grid, settings, *removed, self.normalised)
-                residuals, total, partition_function, self.total_mass = self._fetch(_describe_scaling, self.normalised)
+                self.normalised = self.runner.task(normalise_grid, self.grid, settings, *removed, self.normalised)
+                residuals, total, partition_function, self.total_mass = self.runner.fetch(
+                    _describe_scaling, self.normalised
+                )
                 self.reading = Reading(settings.alpha, total, partition_function, strays.rows, np.zeros(0))
                 self.sinkhorn_residuals += residuals
                 progress.status = f"product {len(residuals)}, residual {residuals[-1]:.1e}"
@@ -93,14 +92,14 @@ class _Solver:
             ):
                 continue
             with stage("lanczos") as progress:
-                self.modes = self._task(
+                self.modes = self.runner.task(
                     diagonalise_grid, self.grid, self.normalised, settings, self.modes, job.runner.memory
                 )
-                self.gaps, self.residuals, self.next_gap, history = self._fetch(_describe_modes, self.modes)
+                self.gaps, self.residuals, self.next_gap, history = self.runner.fetch(_describe_modes, self.modes)
                 self.lanczos_residuals += history
                 progress.status = f"product {len(history)}, residual {history[-1]:.1e}"
             job.check_eigenvalues(self.kernel.epsilon, self.gaps)
-            self.field = self._task(make_fields, self.grid, self.normalised, self.modes)
+            self.field = self.runner.task(make_fields, self.grid, self.normalised, self.modes)
             self.reading = self.reading._replace(factors=np.ones(len(self.gaps)))
             if strays.size == 1:
                 return
@@ -118,7 +117,7 @@ class _Solver:
     def finish(self) -> Fit:
         job, survey, tol = self.job, self.job.survey, self.job.settings.tol
         with stage("cross-check"):
-            disagreement = self._fetch(second_opinion, self.grid, self.normalised, self.modes, job.settings)
+            disagreement = self.runner.fetch(second_opinion, self.grid, self.normalised, self.modes, job.settings)
         check_agreement(disagreement, tol)
         self.strays.report()
         probes = survey.probes()
@@ -136,7 +135,9 @@ class _Solver:
             earlier = job.untargeted
             given = (earlier.points, earlier.survey.total_weight) if earlier else None
             bricks = spread_job(earlier, self.resolution) if earlier else None
-            influence = self._task(influence_field, self.grid, self.normalised, self.field, len(self.gaps), bricks)
+            influence = self.runner.task(
+                influence_field, self.grid, self.normalised, self.field, len(self.gaps), bricks
+            )
             error_bars = ErrorBars(job.labelled, self.kernel.epsilon, self.gaps, self.next_gap)
         # Whatever lies beyond a row's reach adds less than a tenth of tol to its Ku.
         images = np.log1p(self.kernel.images).sum()
@@ -144,7 +145,7 @@ class _Solver:
             2 * self.kernel.epsilon * (images + np.log(np.maximum(10 * self.total_mass * v[chosen] / tol, 2)))
         )
         first_mode = 1 + (KU if job.settings.alpha is None else K1)
-        field = self._task(slimmed, self.field, first_mode, len(self.gaps))
+        field = self.runner.task(slimmed, self.field, first_mode, len(self.gaps))
         reading, rows = self.reading._replace(first_mode=first_mode), (audited[chosen], reaches)
         arguments = [
             (
@@ -177,12 +178,12 @@ class _Solver:
     def _current_suspects(self, least_eigenvalue: float, field: Handle) -> tuple[Suspects, Array]:
         """Samples that might hold a stray mode, and φ there. No sample's share of a mode exceeds P_ii / μ."""
         job, least = self.job, self.strays.least_staying * least_eigenvalue
-        bricks = self._fetch(_suspect_bricks, self.grid, self.normalised, self.searched, least)
+        bricks = self.runner.fetch(_suspect_bricks, self.grid, self.normalised, self.searched, least)
         if field is None and (bricks.any() or len(self.suspects.rows)):
-            field = self._task(make_fields, self.grid, self.normalised, None)
+            field = self.runner.task(make_fields, self.grid, self.normalised, None)
         if bricks.any():
             least *= _SUSPECT_MARGIN
-            bricks = self._fetch(_suspect_bricks, self.grid, self.normalised, None, least)
+            bricks = self.runner.fetch(_suspect_bricks, self.grid, self.normalised, None, least)
             with stage("strays") as progress:
                 shared = field, bricks, self.reading, least, self.strays.most_suspects
                 found = job.runner.run(
@@ -190,7 +191,7 @@ class _Solver:
                 )
             fresh = Suspects.join(found).most_suspect(self.strays.most_suspects)
             self.suspects = Suspects.join([self.suspects, fresh.take(~np.isin(fresh.rows, self.suspects.rows))])
-            self.searched = self._task(_searched, self.normalised, least)
+            self.searched = self.runner.task(_searched, self.normalised, least)
         suspects = self.suspects.take(~np.isin(self.suspects.rows, self.strays.rows))
         if not len(suspects.rows):
             return suspects, np.zeros((0, len(self.reading.factors)))
@@ -208,26 +209,20 @@ class _Solver:
             )
             rows, points = map(np.concatenate, zip(*found, strict=True))
         elif len(rows):
-            far = passes.is_far(self._fetch(Field.at, self.field, points)[1])
+            far = passes.is_far(self.runner.fetch(Field.at, self.field, points)[1])
             rows, points = rows[far], points[far]
         if not len(rows):
             return FarRows(rows, np.zeros(0), np.zeros((0, len(eigenvalues))))
         with stage("far samples") as progress:
-            shared = self.field, self.reading, self.kernel, self._task(np.asarray, points)
+            shared = self.field, self.reading, self.kernel, self.runner.task(np.asarray, points)
             parts = job.runner.run(passes.sum_far, [(job.points, piece, *shared) for piece in job.pieces], progress)
         return FarRows.from_sums(rows, *merge_scaled_rows(parts), eigenvalues, job.settings.alpha)
 
     def _values(self, field: Handle, points: Array) -> tuple[Array, Array, Array]:
         """u, v and φ at some of the samples."""
-        sums = self._fetch(Field.at, field, points)[1]
+        sums = self.runner.fetch(Field.at, field, points)[1]
         u, v = self.reading.scalings(sums)
         return u, v, self.reading.vectors(sums, v)
-
-    def _task(self, function: Callable[..., Any], *arguments: Any) -> Handle:
-        return self.job.runner.map(function, [arguments])[0]
-
-    def _fetch(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        return self.job.runner.gather([self._task(function, *arguments)])[0]
 
 
 def _count_nodes(resolution: Resolution, bricks: Bricks | None) -> float:

@@ -6,16 +6,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dmapdist.arrays import Array
+from dmapdist.arrays import Array, Rows
 from dmapdist.kernels.blockwise import scale_both_ways
-from dmapdist.kernels.gaussian import Gaussian, scaled_rows
+from dmapdist.kernels.exact_rows import nearby_rows, scaled_rows
+from dmapdist.kernels.gaussian import Gaussian
 from dmapdist.kernels.lattice import Bricks, Field, Lattice, merge, spread
-from dmapdist.kernels.nearby import nearby_rows
-from dmapdist.kernels.tiling import make_tiles, sort_into_tiles, wrap
+from dmapdist.kernels.periodic import wrap
+from dmapdist.kernels.tiling import make_tiles, sort_into_tiles
 from dmapdist.operators.runner import Handle, Runner
 from dmapdist.pipeline.error_bars import summarise
 from dmapdist.pipeline.grid_solve import FIRST_MODE, K1, KU, PROXIMITY
-from dmapdist.pipeline.job import Evidence, Rows
+from dmapdist.pipeline.job import Evidence
 from dmapdist.pipeline.strays import Suspects
 from dmapdist.pipeline.survey import given_weights, normalised
 from dmapdist.solvers.influence import terms_from

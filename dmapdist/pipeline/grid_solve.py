@@ -7,22 +7,25 @@ import numpy as np
 
 from dmapdist.arrays import Array
 from dmapdist.kernels.lattice import ORDER, Bricks, Field, label_rows, make_field, spread
-from dmapdist.operators.coarse import make_groups, pilot_on_groups
-from dmapdist.operators.grid import Factor, Grid, Resolution, coarsen
-from dmapdist.operators.partitioned import Partitioned, Parts
-from dmapdist.operators.runner import Threads
+from dmapdist.operators.coarse import Pilot, count_groups, pilot_on_groups
+from dmapdist.operators.grid import Factor, Grid, Resolution, coarsen, group_sites
+from dmapdist.operators.partitioned import Parts, on_arrays
 from dmapdist.pipeline.settings import Settings
-from dmapdist.resources import Resources
-from dmapdist.solvers.accuracy import SMALLEST_EIGENVALUE, allowed_errors, lanczos_targets, sinkhorn_target
+from dmapdist.solvers.accuracy import (
+    SMALLEST_EIGENVALUE,
+    allowed_errors,
+    float32_suffices,
+    lanczos_targets,
+    sinkhorn_target,
+)
 from dmapdist.solvers.graph_modes import SMALL_GAP
 from dmapdist.solvers.influence import influence
 from dmapdist.solvers.lanczos import Eigenproblem, Modes, Targets, block_width, lowest_modes
 from dmapdist.solvers.sinkhorn import Scaling, normalise
-from dmapdist.solvers.space import InMemory, Product
+from dmapdist.solvers.space import InMemory
 
 # The second opinion's nodes are this much further apart, which makes its error about ten times larger.
 _CHECK_RATIO = 1.5
-_SITES_PER_GROUP = 3
 
 KU, K1, PROXIMITY, FIRST_MODE = 0, 1, 2, 3
 """Columns of a field: Ku, K1, closeness to weighted samples, then Ku × φ for each mode."""
@@ -61,13 +64,25 @@ def normalise_grid(
 def diagonalise_grid(
     grid: Grid, normalised: Normalised, settings: Settings, earlier: Modes | None, memory: float
 ) -> Modes:
-    problem = _eigenproblem(grid.factor, normalised)
-    start, precondition = _pilot(grid.resolution, grid.factor, problem.null, settings.n_modes, memory)
-    weighted = normalised.weights != 0
-    problem = replace(
-        problem, precondition=precondition, at_samples=lambda block: grid.factor.to_nodes(block) * weighted
-    )
-    return _solve(problem, settings, earlier.vectors if earlier else start)
+    null, weighted = _null_vector(grid.factor, normalised), normalised.weights != 0
+    pilot = _pilot(grid.resolution, grid.factor, null, settings.n_modes, memory)
+    start, history = earlier.vectors if earlier else None, []
+    single = pilot is not None and _float32_suffices(pilot.gaps / 2, settings.tol)
+    while True:
+        dtype = np.float32 if single else np.float64
+        problem = replace(
+            _eigenproblem(grid.factor, normalised, null.astype(dtype)),
+            at_samples=lambda block: grid.factor.to_nodes(block) * weighted,
+        )
+        if pilot:
+            start = pilot.coarse.start(Parts([null**2]), dtype).handles[0] if start is None else start
+            if pilot.gaps.max() <= SMALL_GAP:
+                problem = replace(problem, precondition=on_arrays(pilot.coarse.correction(Parts([null**2]), dtype)))
+        modes = _solve(problem, settings, start)
+        history += modes.history
+        if not single or (modes.settled and _float32_suffices(modes.gaps, settings.tol)):
+            return replace(modes, history=history)
+        single, start = False, modes.vectors
 
 
 def second_opinion(grid: Grid, normalised: Normalised, modes: Modes, settings: Settings) -> float:
@@ -75,7 +90,8 @@ def second_opinion(grid: Grid, normalised: Normalised, modes: Modes, settings: S
     factor, weights = coarsen(grid, normalised.weights, _CHECK_RATIO)
     sites = label_rows(factor.transfer.coordinates, known=grid.factor.transfer.coordinates)[0]
     start = modes.vectors.take(sites, axis=0, mode="clip") * (sites < len(modes.vectors))[:, None]
-    problem = _eigenproblem(factor, _normalise(factor, weights, settings, None))
+    coarser = _normalise(factor, weights, settings, None)
+    problem = _eigenproblem(factor, coarser, _null_vector(factor, coarser).astype(start.dtype))
     gaps = _solve(problem, settings, start, noise=0).gaps
     return float((np.abs(gaps - modes.gaps) / allowed_errors(modes.gaps, settings.tol)).max())
 
@@ -87,7 +103,7 @@ def make_fields(grid: Grid, normalised: Normalised, modes: Modes | None) -> Fiel
     columns = [grid.factor.kernel(column) for column in (normalised.mass, weights, nearby)]
     if modes is not None:
         eigenvalues = np.maximum(1 - modes.gaps, SMALLEST_EIGENVALUE)
-        smoothed = modes.vectors[:, : len(eigenvalues)] - modes.images[:, : len(eigenvalues)]
+        smoothed = np.subtract(modes.vectors, modes.images, dtype=np.float64)[:, : len(eigenvalues)]
         smoothed *= np.sqrt(normalised.partition_function / eigenvalues) / np.linalg.norm(smoothed, axis=0).clip(1e-300)
         columns.append(grid.factor.to_nodes(smoothed))
     return grid.field(np.hstack(columns))
@@ -120,18 +136,25 @@ def _normalise(factor: Factor, weights: Array, settings: Settings, start: Array 
     return Normalised(weights, total, scaling)
 
 
-def _eigenproblem(factor: Factor, normalised: Normalised) -> Eigenproblem:
+def _null_vector(factor: Factor, normalised: Normalised) -> Array:
+    null = factor.to_sites(normalised.mass)
+    return null / np.linalg.norm(null)
+
+
+def _eigenproblem(factor: Factor, normalised: Normalised, null: Array) -> Eigenproblem:
     """S = D A Aᵀ D has the non-zero spectrum of Aᵀ D² A, which is real although D² has both signs."""
     squares = normalised.mass * normalised.scaling.v
-    null = factor.to_sites(normalised.mass)
-    return Eigenproblem(
-        InMemory(), lambda block: block - factor.weighted_gram(squares, block), null / np.linalg.norm(null)
-    )
+    return Eigenproblem(InMemory(), lambda block: block - factor.weighted_gram(squares, block), null)
+
+
+def _float32_suffices(gaps: Array, tol: float) -> bool:
+    """Nodes share their rounded taps, so few of their errors are independent."""
+    return float32_suffices(gaps, tol, distinct=10, copies=1)
 
 
 def _solve(problem: Eigenproblem, settings: Settings, start: Array | None, noise: float = 1e-3) -> Modes:
     def targets(gaps: Array) -> Targets:
-        allowed = lanczos_targets(gaps, settings.tol, np.float64)
+        allowed = lanczos_targets(gaps, settings.tol, problem.null.dtype.type)
         # The second opinion is about eigenvalues only.
         return allowed if problem.at_samples else allowed._replace(pointwise=np.inf)
 
@@ -141,24 +164,8 @@ def _solve(problem: Eigenproblem, settings: Settings, start: Array | None, noise
     )  # fmt: skip
 
 
-def _pilot(
-    resolution: Resolution, factor: Factor, null: Array, n_modes: int, memory: float
-) -> tuple[Array | None, Product | None]:
-    """A start and a preconditioner from the sites, taken as samples whose weights are the stationary law."""
-    sites, stationary = factor.transfer.coordinates, null**2
-    labels = label_rows(sites // _SITES_PER_GROUP)[0]
-    if labels.max() < 4 * block_width(n_modes):
-        return None, None
-    positions = sites[:, 3 - len(resolution.axes) :] * resolution.site_steps()
-    weights = np.where(stationary[:, 0] > 1e-30, stationary[:, 0], 0)
-    groups = make_groups(positions, weights, labels, 2 * resolution.width)
-    space = Partitioned(Threads(Resources(max_workers=1)), 1)
-    kernel = resolution.kernel._replace(period=np.array(resolution.lattice.period))
-    pilot = pilot_on_groups(space, Parts([groups]), kernel, None, n_modes, memory / 5)
-    if pilot is None:
-        return None, None
-    (start,) = pilot.coarse.start(Parts([stationary]), np.float64).handles
-    if pilot.gaps.max() > SMALL_GAP:
-        return start, None
-    correct = pilot.coarse.correction(Parts([stationary]), np.float64)
-    return start, lambda residual: correct(Parts([residual])).handles[0]
+def _pilot(resolution: Resolution, factor: Factor, null: Array, n_modes: int, memory: float) -> Pilot | None:
+    space, groups, kernel = group_sites(resolution, factor, null[:, 0] ** 2)
+    if space.collect(count_groups, groups)[0] <= 4 * block_width(n_modes):
+        return None
+    return pilot_on_groups(space, groups, kernel, None, n_modes, memory / 5)

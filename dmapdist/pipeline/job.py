@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy.sparse import csr_array
 
-from dmapdist.arrays import Array
+from dmapdist.arrays import Array, Rows
 from dmapdist.errors import BandwidthError, DmapError, InputError
 from dmapdist.operators.runner import Runner
 from dmapdist.pipeline.bandwidth import Profile, choose_epsilon, measure_profile
@@ -20,9 +20,6 @@ from dmapdist.pipeline.warm_start import WarmStart
 from dmapdist.solvers.accuracy import SMALLEST_EIGENVALUE
 from dmapdist.storage.points import Points
 from dmapdist.storage.scratch import Scratch
-
-Rows = dict[str, Array]
-"""The per-sample variables of one piece of the input."""
 
 
 class Unaffordable(DmapError):
@@ -115,8 +112,6 @@ class Fit:
     audit: Callable[[list[Any]], dict[str, Any]] | None = None
     """Turns every piece's exact rows into attributes, or raises ``AuditMiss``."""
     error_bars: ErrorBars | None = None
-    rotation: Array | None = None
-    """After ``like=``: the rows hold the eigenvectors times this matrix."""
     variables: dict[str, Array] = field(default_factory=dict)
     """Further variables, without a sample dimension."""
 

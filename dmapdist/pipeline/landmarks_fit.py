@@ -8,15 +8,17 @@ import numpy as np
 from dmapdist.arrays import Array
 from dmapdist.errors import BandwidthError, ConvergenceError
 from dmapdist.kernels.blockwise import scale_rows
-from dmapdist.kernels.gaussian import Gaussian, scaled_rows
+from dmapdist.kernels.exact_rows import scaled_rows
+from dmapdist.kernels.gaussian import Gaussian
 from dmapdist.kernels.tiling import Tiles
 from dmapdist.operators.landmarks import FAR_SHARE, Core, Landmarks, Rank, build_landmarks, small_problem
 from dmapdist.operators.partitioned import Parts
 from dmapdist.pipeline.audit import Audit, AuditMiss, check_agreement, choose_rows
 from dmapdist.pipeline.blocks_fit import BlockRounds, GaussianRounds, far_sums
+from dmapdist.pipeline.columns import Columns, make_columns
 from dmapdist.pipeline.costs import Cost, blocks_work, first_residual, landmark_work
 from dmapdist.pipeline.job import Fit, Job, Unaffordable
-from dmapdist.pipeline.sampled import Columns, make_columns, solve_scaling, sort_job
+from dmapdist.pipeline.sampled import solve_scaling, sort_job
 from dmapdist.pipeline.settings import Settings
 from dmapdist.pipeline.strays import Strays
 from dmapdist.progress import log, stage
@@ -53,10 +55,10 @@ class _LandmarkRounds(GaussianRounds):
             start = vectors and operator.potentials(space.map(scale_rows, vectors, markov.s))
             del vectors
             call = (operator.core, operator.factors(markov.s), null, start, job.settings)
-            (solved,) = job.runner.map(_solve_small, [call])
-            (modes,) = job.runner.gather(job.runner.map(_without_vectors, [(solved,)]))
+            solved = job.runner.task(_solve_small, *call)
+            modes = job.runner.fetch(_without_vectors, solved)
             progress.status = f"product {len(modes.history)}, residual {modes.history[-1]:.1e}"
-            values = operator.to_samples(job.runner.map(getattr, [(solved, "vectors")])[0])
+            values = operator.to_samples(job.runner.task(getattr, solved, "vectors"))
         self.lanczos_residuals += modes.history
         return markov, replace(modes, vectors=space.map(_symmetric, values, markov.s, dtype))
 
@@ -136,7 +138,7 @@ def _publishable(rounds: _LandmarkRounds, markov: Markov, modes: Modes, earlier:
     attributes = {"method": "landmarks", "landmark_count": operator.count, **audit}
     (charges,) = runner.gather([operator.charges(space.map(_sources, markov.weights, columns))])
     landmarks = np.concatenate(space.collect(getattr, operator.patches, "landmarks"))
-    fit = rounds.finish(markov, modes, columns, attributes, with_error_bars=job.settings.alpha is None)
+    fit = rounds.finish(markov, modes, columns, attributes)
     return replace(fit, variables={"landmark_points": landmarks, "landmark_charges": charges})
 
 

@@ -25,9 +25,9 @@ from dmapdist.pipeline.plan import (
     choose_operator,
     fair_work,
     first_accuracy,
-    gaussian_work,
     make_plan,
     may_change_kernel,
+    spare_solves,
 )
 from dmapdist.pipeline.precomputed_fit import fit_precomputed
 from dmapdist.pipeline.settings import Settings
@@ -89,7 +89,7 @@ def _solve_and_deliver(job: Job, choice: Choice, deliver: Callable[[Job, Fit], D
         try:
             weighted = job
             if choice.epsilon and may_change_kernel(job):
-                weighted = replace(job, spare_solves=fair_work(job) / gaussian_work(job, choice.epsilon) - 2)
+                weighted = replace(job, spare_solves=spare_solves(job, choice.epsilon))
             if job.target:
                 assert choice.epsilon
                 weighted = towards_target(job, choice.epsilon, plan.chosen, plan.resolution)

@@ -15,21 +15,39 @@ import numpy as np
 from scipy.sparse import csr_array
 
 from dmapdist.errors import InputError, SettingsError
-from dmapdist.operators.runner import Runner, open_runner
-from dmapdist.operators.staging import stage
+from dmapdist.operators.connecting import open_runner
+from dmapdist.operators.runner import Runner
+from dmapdist.operators.staging import stage_points
 from dmapdist.operators.wide import is_wide, keep_distances
 from dmapdist.pipeline.job import Job
 from dmapdist.pipeline.methods import choose_rider
 from dmapdist.pipeline.reach import require_readable, require_shared
+from dmapdist.pipeline.reference import Reference, open_reference
 from dmapdist.pipeline.settings import Settings
 from dmapdist.pipeline.survey import survey_points
 from dmapdist.pipeline.target import open_target
 from dmapdist.resources import Resources
-from dmapdist.storage.embedding import with_unit_length
+from dmapdist.storage.applying import with_unit_length
 from dmapdist.storage.locations import Location
 from dmapdist.storage.points import Points
 from dmapdist.storage.scratch import Scratch
+from dmapdist.storage.sources import as_points
 from dmapdist.storage.workspace import SUFFIX, Workspace, open_workspace
+
+
+def resolve_input(
+    source: Any, weights: Any, settings: Settings, like: Any, resources: Resources
+) -> tuple[Points, Settings, Reference | None]:
+    """The points and settings to use, and the earlier result from which they may have taken something over."""
+    if like is None:
+        return as_points(source, weights), settings, None
+    reference = open_reference(like, resources)
+    points = (
+        as_points(source, weights)
+        if settings.kernel_object.name == "precomputed"
+        else reference.prepare(source, weights)
+    )
+    return points, reference.pass_on(settings), reference
 
 
 @contextmanager
@@ -59,7 +77,7 @@ def open_job(
         # A period or a target function needs the features themselves.
         if is_wide(labelled, runner) and not callable(target) and settings.period is None:
             labelled = runner.survive(partial(keep_distances, labelled, runner, scratch, settings.tol))
-        staged = runner.survive(lambda: stage(labelled, runner, scratch))
+        staged = runner.survive(lambda: stage_points(labelled, runner, scratch))
         density = None if target is None else runner.survive(lambda: open_target(target, labelled, runner, scratch))
         rider = choose_rider(settings, staged, runner.memory)
         survey = runner.survive(lambda: survey_points(runner, staged, settings.n_modes, rider))

@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from dmapdist.arrays import Array
+from dmapdist.arrays import Array, Rows
 from dmapdist.errors import TransientError
 from dmapdist.kernels.rows import scan_rows
-from dmapdist.pipeline.job import Evidence, Fit, Job, Rows
+from dmapdist.pipeline.job import Evidence, Fit, Job
 from dmapdist.progress import stage
 from dmapdist.solvers.accuracy import allowed_errors
 from dmapdist.storage.locations import Location
@@ -36,11 +36,7 @@ def _dataset(job: Job, fit: Fit, rows: Rows, evidence: list[Evidence]) -> xr.Dat
     if fit.error_bars:
         errors = fit.error_bars([piece.sampling for piece in evidence if piece.sampling])
     variables = _spectrum(job, fit) | rows | {"rate_stderr": errors}
-    result = make_dataset(job.labelled, variables, _attributes(job, fit) | audit)
-    if fit.rotation is not None:
-        meaning = {"long_name": "share of each eigenvector in each aligned mode", "units": "1"}
-        result["rotation"] = (("unaligned_mode", "mode"), fit.rotation, meaning)
-    return result
+    return make_dataset(job.labelled, variables, _attributes(job, fit) | audit)
 
 
 def _spectrum(job: Job, fit: Fit) -> dict[str, Array]:

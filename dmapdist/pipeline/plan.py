@@ -8,10 +8,11 @@ from dmapdist.kernel_types import WITHOUT_EPSILON, AdaptiveKernel, GaussianKerne
 from dmapdist.kernels.gaussian import Gaussian
 from dmapdist.operators.grid import Resolution
 from dmapdist.pipeline import costs
-from dmapdist.pipeline.bandwidth import leaves_bulk_apart
+from dmapdist.pipeline.bandwidth import leaves_bulk_apart, lonely_share
 from dmapdist.pipeline.costs import Cost
 from dmapdist.pipeline.formula_fit import PILOT_WIDENING, gaussian_cutoff
 from dmapdist.pipeline.job import Job
+from dmapdist.pipeline.strays import THIN_TAIL
 
 GRID_DIMENSIONS = 3
 # Past this, a fixed width leaves too many samples without neighbours for any affordable number of them.
@@ -72,6 +73,11 @@ def gaussian_work(job: Job, epsilon: float) -> float:
     if len(axes) <= GRID_DIMENSIONS:
         return min(work, costs.grid_cost(job, Resolution(Gaussian(epsilon, job.period), axes, job.settings.tol)).work)
     return min(work, costs.landmarks_cost(job, epsilon).work) if work > fair_work(job) / 3 else work
+
+
+def spare_solves(job: Job, epsilon: float) -> float:
+    """How often strays may force a new solve before the adaptive kernel is the better buy."""
+    return fair_work(job) / gaussian_work(job, epsilon) - 2
 
 
 def choose_operator(job: Job) -> Choice:
@@ -148,6 +154,9 @@ def _objection_to_gaussian(job: Job, epsilon: float) -> str | None:
         return f"the samples fill about {dimension:.0f} dimensions, too many for one width"
     if (gaussian := gaussian_work(job, epsilon)) > fair_work(job):
         return f"a fixed width would cost about {gaussian / costs.adaptive_work(job):.0f} times as much"
+    # Tails shed their strays over several solves.
+    if spare_solves(job, epsilon) < 3 and lonely_share(job.survey, job.period, epsilon, max(dimension, 1)) > THIN_TAIL:
+        return "thin tails would take too many solves with one width"
     return None
 
 

@@ -10,16 +10,15 @@ from scipy.sparse import csr_array
 from dmapdist.arrays import Array
 from dmapdist.errors import InputError
 from dmapdist.kernels.graph import compact
-from dmapdist.operators.graph import build_graph
-from dmapdist.operators.partitioned import Partitioned, Parts
-from dmapdist.operators.shuffle import Layout
+from dmapdist.operators.graph import stored_graph
+from dmapdist.operators.partitioned import Parts
+from dmapdist.operators.staging import stage_whole
 from dmapdist.pipeline.costs import Cost
 from dmapdist.pipeline.graph_fit import GraphRounds
 from dmapdist.pipeline.job import Fit, Job
 from dmapdist.pipeline.strays import Strays
 from dmapdist.pipeline.survey import runs_of
 from dmapdist.storage.points import Points
-from dmapdist.storage.scratch import Scratch
 
 
 def as_affinities(matrix: Any) -> csr_array:
@@ -48,28 +47,12 @@ def row_numbers(affinities: csr_array) -> Array:
 
 
 def fit_precomputed(job: Job, affinities: csr_array, cost: Cost) -> Fit:
-    runs = runs_of(job.pieces, cost.partitions)
-    space, spans = Partitioned(job.runner, len(runs)), Parts([slice(run[0].start, run[-1].stop) for run in runs])
-    stored = {name: getattr(affinities, name) for name in ("data", "indices", "indptr")}
-    for name, values in stored.items():
-        job.scratch.write(f"affinity-{name}", values)
-    links = space.map(_read_links, job.scratch, spans, affinities.indptr.dtype, job.survey.count)
-    layout = Layout(space, Parts([]), space.map(_rows, spans), space.map(_weights, job.points, spans))
-    fit = GraphRounds(job, layout, cost, Strays(job, None), None, build_graph(space, links, spans)).fit(
-        {"kernel": "precomputed"}
-    )
-    return replace(fit, variables={f"affinity_{name}": values for name, values in stored.items()})
-
-
-def _read_links(scratch: Scratch, span: slice, index_type: np.dtype, count: int) -> csr_array:
-    pointers = scratch.read("affinity-indptr", index_type, span.start, span.stop + 1)
-    data = scratch.read("affinity-data", np.dtype(np.float64), pointers[0], pointers[-1])
-    columns = scratch.read("affinity-indices", index_type, pointers[0], pointers[-1])
-    return csr_array((data, columns, pointers - pointers[0]), shape=(len(pointers) - 1, count), copy=True)
-
-
-def _rows(span: slice) -> Array:
-    return np.arange(span.start, span.stop)
+    spans = [slice(run[0].start, run[-1].stop) for run in runs_of(job.pieces, cost.partitions)]
+    stored = {f"affinity_{name}": getattr(affinities, name) for name in ("data", "indices", "indptr")}
+    layout, graph = stored_graph(job.runner, spans, [stage_whole(job.scratch, *entry) for entry in stored.items()])
+    layout = replace(layout, weights=layout.space.map(_weights, job.points, Parts(spans)))
+    fit = GraphRounds(job, layout, cost, Strays(job, None), None, graph).fit({"kernel": "precomputed"})
+    return replace(fit, variables=stored)
 
 
 def _weights(points: Points, span: slice) -> Array:

@@ -2,13 +2,15 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, ClassVar
 
 from dmapdist.operators.partitioned import Parts
 from dmapdist.operators.shuffle import Layout
 from dmapdist.pipeline.costs import Cost
+from dmapdist.pipeline.error_bars import ErrorBars
 from dmapdist.pipeline.job import Fit, Job
-from dmapdist.pipeline.sampled import find_holders, finish_fit, operator_weights
+from dmapdist.pipeline.returning import error_terms, post_columns, rows_in_order
+from dmapdist.pipeline.sampled import find_holders, operator_weights
 from dmapdist.pipeline.strays import Links, Strays, Suspects
 from dmapdist.solvers.lanczos import Modes
 from dmapdist.solvers.markov import Markov
@@ -16,6 +18,7 @@ from dmapdist.solvers.markov import Markov
 
 @dataclass
 class Rounds(ABC):
+    has_error_bars: ClassVar[bool] = False
     job: Job
     layout: Layout
     cost: Cost
@@ -51,21 +54,21 @@ class Rounds(ABC):
                 return markov, modes
             strays.remove_detached(*self.suspects(markov))
 
-    def finish(self, markov: Markov, modes: Modes, columns: Parts, attributes: dict[str, Any], **more: Any) -> Fit:
+    def finish(
+        self, markov: Markov, modes: Modes, columns: Parts, attributes: dict[str, Any], extras: Parts | None = None
+    ) -> Fit:
+        """``extras`` are further variables for the result, as a dict of arrays per partition."""
+        job, layout, epsilon, error_bars = self.job, self.layout, self.epsilon or 1.0, None
         self.vectors = None
-        histories = self.sinkhorn_residuals, self.lanczos_residuals
-        return finish_fit(
-            self.job,
-            self.epsilon or 1.0,
-            self.layout,
-            markov,
-            modes,
-            columns,
-            self.strays,
-            histories,
-            attributes,
-            **more,
-        )
+        self.strays.report()
+        if self.has_error_bars and job.settings.alpha is None:
+            extras = error_terms(job, layout, markov, layout.space.map(getattr, columns, "eigenvector"))
+            error_bars = ErrorBars(job.labelled, epsilon, modes.gaps, modes.next_gap)
+        return Fit(
+            epsilon, modes.gaps, modes.residuals, self.sinkhorn_residuals, self.lanczos_residuals,
+            rows_in_order, *post_columns(job, layout, markov, columns, self.strays, extras),
+            attributes | self.strays.attributes(), error_bars=error_bars,
+        )  # fmt: skip
 
     def noted(self, markov: Markov) -> Markov:
         self.sinkhorn_residuals += markov.scaling.residuals

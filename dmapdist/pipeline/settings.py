@@ -1,14 +1,13 @@
 """The mathematical settings of a fit, checked before any data is read."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from numbers import Integral, Real
 from typing import Any
 
 import numpy as np
 
 from dmapdist.arrays import Array
+from dmapdist.checks import check, check_whole, is_number, is_positive
 from dmapdist.errors import SettingsError
 from dmapdist.kernel_types import WITHOUT_EPSILON, Kernel, as_kernel
 
@@ -35,18 +34,19 @@ class Settings:
     """Only its kind; the job holds the rest."""
 
     def __post_init__(self) -> None:
-        self._require("n_modes", _whole(self.n_modes, 1, MOST_MODES), f"a whole number from 1 to {MOST_MODES}")
-        self._require("epsilon", self.epsilon == "auto" or _positive(self.epsilon), "a positive number or 'auto'")
-        self._require("alpha", self.alpha is None or _number(self.alpha, -4, 4), "None or a number from -4 to 4")
-        self._require("method", self.method in METHODS, f"one of {', '.join(METHODS)}")
-        self._require("tol", _number(self.tol, 1e-12, 0.5), "a number from 1e-12 to 0.5")
-        size = self.min_cluster_size
-        self._require("min_cluster_size", size is None or _whole(size, 1, 10_000), "a whole number from 1 to 10000")
-        self._require("seed", _whole(self.seed, 0, 2**63 - 1), "a whole number, 0 or more")
-        self._require("max_products", _whole(self.max_products, 1, math.inf), "a whole number, 1 or more")
-        valid = all(period is None or _positive(period) for period in self._given_periods())
-        self._require("period", valid, "a positive number, or a positive number or None per feature")
-
+        check_whole("n_modes", self.n_modes, 1, MOST_MODES)
+        check_whole("seed", self.seed, 0, 2**63 - 1)
+        check_whole("max_products", self.max_products, 1)
+        if self.min_cluster_size is not None:
+            check_whole("min_cluster_size", self.min_cluster_size, 1, 10_000)
+        check(
+            "epsilon", self.epsilon, self.epsilon == "auto" or is_positive(self.epsilon), "a positive number or 'auto'"
+        )
+        check("alpha", self.alpha, self.alpha is None or is_number(self.alpha, -4, 4), "None or a number from -4 to 4")
+        check("method", self.method, self.method in METHODS, f"one of {', '.join(METHODS)}")
+        check("tol", self.tol, is_number(self.tol, 1e-12, 0.5), "a number from 1e-12 to 0.5")
+        valid = all(period is None or is_positive(period) for period in self._given_periods())
+        check("period", self.period, valid, "a positive number, or a positive number or None per feature")
         name = self.kernel_object.name
         if name in WITHOUT_EPSILON and self.epsilon != "auto":
             raise SettingsError(f"The {name} kernel has no epsilon. A numeric epsilon means the fixed Gaussian.")
@@ -70,19 +70,3 @@ class Settings:
 
     def _given_periods(self) -> list[Any]:
         return list(np.asarray(self.period, object).reshape(-1))
-
-    def _require(self, name: str, valid: bool, expected: str) -> None:
-        if not valid:
-            raise SettingsError(f"{name} must be {expected}, not {getattr(self, name)!r}.")
-
-
-def _number(value: Any, least: float, most: float) -> bool:
-    return isinstance(value, Real) and not isinstance(value, bool) and least <= float(value) <= most
-
-
-def _positive(value: Any) -> bool:
-    return _number(value, 1e-200, 1e200)
-
-
-def _whole(value: Any, least: float, most: float) -> bool:
-    return isinstance(value, Integral) and _number(value, least, most)

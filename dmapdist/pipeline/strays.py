@@ -14,7 +14,8 @@ from scipy.sparse.csgraph import connected_components
 
 from dmapdist.arrays import Array
 from dmapdist.errors import InputError
-from dmapdist.kernels.gaussian import Gaussian, sparse_matrix
+from dmapdist.kernels.gaussian import Gaussian
+from dmapdist.kernels.products import sparse_matrix
 from dmapdist.pipeline.job import Job, Unaffordable
 from dmapdist.progress import log
 
@@ -22,7 +23,7 @@ _PLAINLY_DETACHED = 1e-4
 """A group whose chance of being left in one step is below this."""
 _MOST_WEIGHT = 0.01
 _MINORITY = 0.15
-_THIN_TAIL = 0.002
+THIN_TAIL = 0.002
 _LINK_STRENGTHS = (1e-1, 1e-2, 1e-3, 1e-5)
 
 Links = Callable[[Array], csr_array | None]
@@ -41,6 +42,12 @@ class Suspects(NamedTuple):
     @property
     def staying(self) -> Array:
         return self.weights * self.u * self.v
+
+    @classmethod
+    def among(cls, rows: Array, weights: Array, u: Array, v: Array, least: float, most: int) -> "Suspects":
+        """From a partition's columns. Their ``points`` are their places in it."""
+        index = np.flatnonzero(weights * u * v >= least)
+        return cls(rows[index], index, weights[index, 0], u[index, 0], v[index, 0]).most_suspect(most)
 
     @classmethod
     def join(cls, parts: list["Suspects"]) -> "Suspects":
@@ -106,7 +113,7 @@ class Strays:
             # Too many to take on a forecast: leave all but the plain cases to the modes.
             escape_below = _PLAINLY_DETACHED
         found = self._remove(partial(groups, escape_below))
-        if found and len(self.rows) > _THIN_TAIL * self._job.survey.count:
+        if found and len(self.rows) > THIN_TAIL * self._job.survey.count:
             self._spend(1)  # a tail this thin goes on shedding
         return found
 

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from dmapdist.arrays import Array
+from dmapdist.arrays import Array, check_finite
 from dmapdist.errors import InputError
-from dmapdist.kernels.rows import LARGEST_VALUE, scan_rows
+from dmapdist.kernels.rows import scan_rows
 from dmapdist.operators.runner import Handle, Runner
 from dmapdist.progress import stage
 from dmapdist.storage.points import Points
@@ -191,11 +191,7 @@ def _survey_run(points: Points, run: list[slice], share: float, rider: Rider | N
 def _survey_piece(values: Array, weights: Array, piece: slice, share: float) -> _Piece:
     scan = scan_rows(values, weights, piece.start)
     if scan.bad_row >= 0:
-        column = np.flatnonzero(~(np.abs(values[scan.bad_row], dtype=np.float64) <= LARGEST_VALUE))[0]
-        raise InputError(
-            f"Row {piece.start + scan.bad_row} has the value {values[scan.bad_row, column]} in column {column}. "
-            f"Points must be finite, and at most {LARGEST_VALUE:g} in size."
-        )
+        check_finite(values, piece.start)
     least, largest = weights.min(), weights.max()
     if not (least >= 0 and largest <= 1e290):
         row = np.flatnonzero(~((weights >= 0) & (weights <= 1e290)))[0]

@@ -93,46 +93,35 @@ def lowest_modes(
     space, width = problem.space, block_width(n_modes)
     precision = float(space.collect(_precision, problem.null)[0])
     block = space.map(_perturbed_start, start, problem.null, width, noise, seed, space.numbers)
-    basis: list[Tall] = []
-    images: list[Tall] = []
-    projected = previous = np.zeros((0, 0))
+    del start
+    basis, residuals, settled = _Basis(problem, width, basis_blocks), np.zeros(0), True
     history: list[float] = []
-    gaps = residuals = np.zeros(0)
-    ritz, settled = np.zeros((0, 0)), True
-    while block := _orthonormalise(space, [problem.null, *basis], block, precision):
-        basis += block
-        images.append(problem.apply(basis[-1]))
-        columns = inner_products(space, basis, images[-1])
-        projected = np.pad(projected, (0, columns.shape[1]))
-        projected[:, -columns.shape[1] :], projected[-columns.shape[1] :] = columns, columns.T
-        values, rotation = np.linalg.eigh(projected)
-        gaps, ritz = values[:width], rotation[:, :width]
-
-        block = space.map(combine, basis + images, np.vstack([-ritz * gaps, ritz]))
+    while block := _orthonormalise(space, [problem.null, *basis.blocks], block, precision):
+        basis.extend(block.pop())
+        gaps, block = basis.gaps, basis.residuals(width)
         residuals = np.sqrt(np.sum(space.collect(squared_norms, block), axis=0))
-        # A preconditioner can drown the residual in magnified rounding; plain steps then get things moving.
-        stalled = len(history) > 8 and min(history[-4:]) > 0.7 * min(history[:-4])
-        effective = residuals
-        if problem.precondition and not (stalled and len(history) % 2):
-            block, plain = problem.precondition(block), block
-            # A residual's rough part barely moves an eigenvalue, and rᵀ L⁻¹ r weighs it accordingly.
-            energies = np.abs(np.diag(inner_products(space, [plain], block)))
-            effective = np.minimum(residuals, np.sqrt(_PRECONDITIONER_SLACK * max(gaps[-1], 1e-9) * energies))
-            del plain
-        errors = _error_bounds(gaps, effective, n_modes)
         allowed_error, allowed_residual, allowed_pointwise = targets(gaps[:n_modes])
         wanted = residuals[:n_modes]
-        unconverged = (errors > allowed_error) | (wanted > allowed_residual)
-        if not unconverged.any() and allowed_pointwise < np.inf:
-            unsettled = _pointwise_residuals(problem, basis, images, ritz[:, :n_modes], gaps) > allowed_pointwise
-            settled = not unsettled.any()
-            unconverged = unsettled & (wanted > max(4 * precision, 1e-13)) & (len(history) + 1 < max_products)
-        if stalled and precision > 1e-10 and wanted.max() < 16 * precision:
-            unconverged[:] = settled = False
+        # A preconditioner can drown the residual in magnified rounding; plain steps then get things moving.
+        stalled = len(history) > 8 and min(history[-4:]) > 0.7 * min(history[:-4])
+        precondition = None if stalled and len(history) % 2 else problem.precondition
         history.append(float(wanted.max()))
         if observe:
-            iterate = partial(space.map, combine, list(basis), ritz)
-            observe(len(history), history[-1], float(allowed_residual[wanted.argmax()]), iterate)
+            observe(len(history), history[-1], float(allowed_residual[wanted.argmax()]), basis.vectors_later())
+
+        unconverged = (_error_bounds(gaps, residuals, n_modes) > allowed_error) | (wanted > allowed_residual)
+        if precondition and unconverged.any():
+            block, energies = _preconditioned(space, precondition, block)
+            # A residual's rough part barely moves an eigenvalue, and rᵀ L⁻¹ r weighs it accordingly.
+            effective = np.minimum(residuals, np.sqrt(_PRECONDITIONER_SLACK * max(gaps[-1], 1e-9) * energies))
+            unconverged = (_error_bounds(gaps, effective, n_modes) > allowed_error) | (wanted > allowed_residual)
+            precondition = None
+        if not unconverged.any() and allowed_pointwise < np.inf:
+            unsettled = basis.pointwise_residuals(n_modes) > allowed_pointwise
+            settled = not unsettled.any()
+            unconverged = unsettled & (wanted > max(4 * precision, 1e-13)) & (len(history) < max_products)
+        if stalled and precision > 1e-10 and wanted.max() < 16 * precision:
+            unconverged[:] = settled = False
         if not unconverged.any():
             break
         if len(history) >= max_products:
@@ -142,19 +131,69 @@ def lowest_modes(
                 f"{allowed_residual[unconverged].min():.1e}. The likely cause is closely spaced eigenvalues "
                 "from a small epsilon. Raise max_products or epsilon, or loosen tol."
             )
-
         active = np.append(unconverged, np.ones(len(gaps) - len(wanted), bool))
-        if len(projected) + active.sum() > basis_blocks * width:
-            kept = _restart_coefficients(rotation, previous, (basis_blocks - 2) * width)
-            basis, images = [space.map(combine, basis, kept)], [space.map(combine, images, kept)]
-            projected, ritz = kept.T @ projected @ kept, kept.T @ ritz
-        previous = ritz[:, active]
+        basis.previous = basis.ritz[:, active]
         if not active.all():
             block = space.map(np.compress, active, block, 1)
+        block = precondition(block) if precondition else block
 
-    vectors, images = (space.map(combine, blocks, ritz) if basis else None for blocks in (basis, images))  # type: ignore[assignment]
+    del block
+    gaps, vectors, images = basis.gaps, *basis.take_ritz_pairs()
     next_gap = float(gaps[n_modes]) if len(gaps) > n_modes else 1.0
     return Modes(gaps[:n_modes], residuals[:n_modes], next_gap, vectors, images, history, settled)
+
+
+class _Basis:
+    """Orthonormal blocks, their images under L, and the lowest Ritz pairs in their span."""
+
+    def __init__(self, problem: Eigenproblem, width: int, most_blocks: int) -> None:
+        self.problem, self.space, self.width, self.most_blocks = problem, problem.space, width, most_blocks
+        self.blocks: list[Tall] = []
+        self.images: list[Tall] = []
+        self.projected = self.ritz = self.previous = np.zeros((0, 0))
+        """``previous`` is the last step's Ritz coefficients, for the vectors that are still active."""
+        self.gaps = np.zeros(0)
+
+    def extend(self, block: Tall) -> None:
+        """Add a block, and restart at once if another like it would not fit, so that later steps hold less."""
+        self.blocks.append(block)
+        self.images.append(self.problem.apply(block))
+        columns = inner_products(self.space, self.blocks, self.images[-1])
+        del block
+        added = columns.shape[1]
+        self.projected = np.pad(self.projected, (0, added))
+        self.projected[:, -added:], self.projected[-added:] = columns, columns.T
+        values, rotation = np.linalg.eigh(self.projected)
+        self.gaps, self.ritz = values[: self.width], rotation[:, : self.width]
+        if len(values) + added > self.most_blocks * self.width:
+            kept = _restart_coefficients(rotation, self.previous, (self.most_blocks - 2) * self.width)
+            self.blocks = [self.space.map(combine, self.blocks, kept)]
+            self.images = [self.space.map(combine, self.images, kept)]
+            self.projected, self.ritz = kept.T @ self.projected @ kept, kept.T @ self.ritz
+
+    def residuals(self, count: int) -> Tall:
+        ritz = self.ritz[:, :count]
+        return self.space.map(combine, self.blocks + self.images, np.vstack([-ritz * self.gaps[:count], ritz]))
+
+    def vectors_later(self) -> Callable[[], Tall]:
+        return partial(self.space.map, combine, list(self.blocks), self.ritz)
+
+    def pointwise_residuals(self, count: int) -> Array:
+        blocks = self.residuals(count), self.space.map(combine, self.blocks, self.ritz[:, :count]), self.problem.null
+        at_samples = self.problem.at_samples or (lambda block: block)
+        return np.max(self.space.collect(largest_ratios, *map(at_samples, blocks)), axis=0)
+
+    def take_ritz_pairs(self) -> tuple[Tall, Tall]:
+        """The Ritz vectors and their images; None if the space is empty."""
+        if not self.blocks:
+            return None, None
+        vectors, self.blocks = self.vectors_later()(), []
+        return vectors, self.space.map(combine, self.images, self.ritz)
+
+
+def _preconditioned(space: Space, precondition: Product, residuals: Tall) -> tuple[Tall, Array]:
+    block = precondition(residuals)
+    return block, np.abs(np.diag(inner_products(space, [residuals], block)))
 
 
 def _error_bounds(gaps: Array, residuals: Array, n_modes: int) -> Array:
@@ -165,14 +204,6 @@ def _error_bounds(gaps: Array, residuals: Array, n_modes: int) -> Array:
         worst = np.maximum.accumulate(residuals[:split][::-1])[::-1][:n_modes]
         bounds = np.minimum(bounds, np.divide(worst**2, distance, out=bounds.copy(), where=distance > 0))
     return bounds
-
-
-def _pointwise_residuals(
-    problem: Eigenproblem, basis: list[Tall], images: list[Tall], ritz: Array, gaps: Array
-) -> Array:
-    space, coefficients = problem.space, np.vstack([-ritz * gaps[: ritz.shape[1]], ritz])
-    blocks = space.map(combine, basis + images, coefficients), space.map(combine, basis, ritz), problem.null
-    return np.max(space.collect(largest_ratios, *map(problem.at_samples or (lambda block: block), blocks)), axis=0)
 
 
 def _restart_coefficients(rotation: Array, previous: Array, keep: int) -> Array:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from dmapdist.arrays import Array
-from dmapdist.kernels.blockwise import scale_rows, subtract_scaled
+from dmapdist.kernels.blockwise import add_scaled, scale_rows
 from dmapdist.solvers.lanczos import Eigenproblem
 from dmapdist.solvers.sinkhorn import Scaling
 from dmapdist.solvers.space import Product, Space, Tall
@@ -37,9 +37,8 @@ class Markov:
 
         def apply(block: Tall) -> Tall:
             image = self.kernel(space.map(scale_rows, block, self.s))
-            return space.map(
-                subtract_scaled, block if pace is None else space.map(scale_rows, block, pace), image, self.s
-            )
+            paced = block if pace is None else space.map(scale_rows, block, pace)
+            return space.map(add_scaled, paced, image, self.s, -1.0)
 
         return Eigenproblem(space, apply, space.map(root_in, self.stationary, dtype), precondition)
 

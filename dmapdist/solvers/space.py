@@ -7,6 +7,7 @@ import numpy as np
 
 from dmapdist.arrays import Array
 from dmapdist.kernels.blockwise import add_product
+from dmapdist.kernels.sharing import in_shares
 from dmapdist.kernels.simd import aligned
 
 Tall = Any
@@ -55,30 +56,38 @@ def inner_products(space: Space, blocks: Sequence[Tall], other: Tall) -> Array:
 
 def combine(blocks: Sequence[Array], coefficients: Array) -> Array:
     """[blocks] @ coefficients, without joining the blocks."""
-    dtype = blocks[-1].dtype
+    dtype, width = blocks[-1].dtype, coefficients.shape[1]
     parts = np.split(coefficients.astype(dtype), np.cumsum([block.shape[1] for block in blocks[:-1]], dtype=int))
-    result = aligned((len(blocks[0]), coefficients.shape[1]), dtype)
-    for rows in _slices(len(result)):
-        for block, part in zip(blocks, parts, strict=True):
-            add_product(block[rows], part, result[rows])
+    result = aligned((len(blocks[0]), width), dtype)
+
+    def fill(share: slice) -> None:
+        for rows in _slices(share):
+            for block, part in zip(blocks, parts, strict=True):
+                add_product(block[rows], part, result[rows])
+
+    in_shares(fill, len(result), len(result) * coefficients.size / 4, _ROWS_IN_CACHE)
     return result
 
 
 def squared_norms(block: Array) -> Array:
     total = np.zeros(block.shape[1])
-    for rows in _slices(len(block)):
+    for rows in _slices(slice(0, len(block))):
         total += np.einsum("ij,ij->j", block[rows], block[rows])
     return total
 
 
-def _slices(length: int) -> list[slice]:
-    return [slice(start, start + _ROWS_IN_CACHE) for start in range(0, length, _ROWS_IN_CACHE)]
+def _slices(rows: slice) -> list[slice]:
+    return [slice(start, start + _ROWS_IN_CACHE) for start in range(rows.start, rows.stop, _ROWS_IN_CACHE)]
 
 
 def _inner_products(blocks: Sequence[Array], other: Array) -> Array:
-    # Short float32 sums added up in float64 keep the error independent of the number of rows.
-    totals = [np.zeros((block.shape[1], other.shape[1])) for block in blocks]
-    for rows in _slices(len(other)):
-        for total, block in zip(totals, blocks, strict=True):
-            total += block[rows].T @ other[rows]
-    return np.vstack(totals)
+    def add_up(share: slice) -> Array:
+        # Short float32 sums added up in float64 keep the error independent of the number of rows.
+        totals = [np.zeros((block.shape[1], other.shape[1])) for block in blocks]
+        for rows in _slices(share):
+            for total, block in zip(totals, blocks, strict=True):
+                total += block[rows].T @ other[rows]
+        return np.vstack(totals)
+
+    work = other.size * sum(block.shape[1] for block in blocks) / 4
+    return np.sum(in_shares(add_up, len(other), work, _ROWS_IN_CACHE), axis=0)

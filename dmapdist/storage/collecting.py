@@ -1,7 +1,6 @@
 """Read one source or several into one table, with its weights, labels and time order."""
 
 import glob
-import logging
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -13,6 +12,7 @@ import pandas as pd
 import xarray as xr
 
 from dmapdist.errors import InputError, SettingsError
+from dmapdist.progress import log
 from dmapdist.storage.formats.arrays import sliceable
 from dmapdist.storage.formats.dispatch import is_path, read_source
 from dmapdist.storage.formats.request import Opened, Request, natural_order
@@ -26,7 +26,6 @@ from dmapdist.storage.weighting import from_bias, from_logarithms
 
 FILE = "file"
 """The label that numbers the sources, where there are several."""
-_log = logging.getLogger("dmapdist")
 
 
 @dataclass(frozen=True)
@@ -120,7 +119,7 @@ def _annotate(opened: Opened, request: Request, roles: Roles) -> Points:
 
     names = request.weights or opened.biases
     if "weights" in named and not (roles.weighted or opened.ingested or request.like):
-        _log.warning("The input's variable 'weights' is not used. To use it: weights='weights' (--weights).")
+        log.warning("The input's variable 'weights' is not used. To use it: weights='weights' (--weights).")
     if request.biased and not names:
         raise SettingsError("kt= (--kt) needs the name of the bias: bias= (--bias).")
     terms = [replace(points, weights=per_sample(points, request.find(named, name), "weights")) for name in names]
@@ -198,5 +197,5 @@ def _order(points: Points, roles: Roles) -> Points:
     except InputError as error:
         if roles.ordered or roles.time is not None:
             raise
-        _log.info("The rows are not taken as a series. %s", error)
+        log.info("The rows are not taken as a series. %s", error)
         return points

@@ -8,7 +8,7 @@ import xarray as xr
 import zarr
 from zarr.codecs import BloscCodec, Crc32cCodec
 
-from dmapdist.arrays import Array
+from dmapdist.arrays import Array, check_finite
 from dmapdist.errors import InputError, SettingsError
 from dmapdist.storage.collecting import FILE
 from dmapdist.storage.formats.arrays import INGESTED
@@ -87,9 +87,7 @@ class _Checked(View):
 
     def __getitem__(self, rows: slice) -> Array:
         values = np.asarray(self.points.values[rows], self.points.dtype)
-        if not np.isfinite(values).all():
-            row, column = np.argwhere(~np.isfinite(values))[0]
-            raise InputError(f"Row {rows.start + row} has the value {values[row, column]} in column {column}.")
+        check_finite(values, rows.start)
         return values
 
 

@@ -1,14 +1,13 @@
 """Means, spreads and principal axes of a table, from passes over its rows."""
 
-import logging
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import scipy.linalg
 
-from dmapdist.arrays import Array
-from dmapdist.errors import InputError
+from dmapdist.arrays import Array, check_finite
+from dmapdist.progress import log
 from dmapdist.storage.views import is_dask, steps
 
 Run = Callable[[Callable[..., Any], Sequence[Sequence[Any]]], list[Any]]
@@ -19,7 +18,6 @@ _MOST_PASSES = 12
 _RESIDUAL = 1e-4
 _MOST_TASKS = 64
 _RETURNED_BYTES = 2**28
-_log = logging.getLogger("dmapdist")
 
 
 def run_here(function: Callable[..., Any], calls: Sequence[Sequence[Any]]) -> list[Any]:
@@ -65,7 +63,7 @@ def _krylov_axes(times: Callable[[Array], Array], features: int, count: int) -> 
         if residual <= _RESIDUAL * variances[count - 1] + 1e-12 * variances[0]:
             break
     else:
-        _log.info("The last principal axes are approximate, because their variances are nearly equal.")
+        log.info("The last principal axes are approximate, because their variances are nearly equal.")
     return variances[:count], basis[:, :count]
 
 
@@ -87,9 +85,7 @@ def _total(values: Any, run: Run, function: Callable[..., Array], result_bytes: 
 def _blocks(values: Any, ranges: list[slice], origin: Array) -> Iterator[Array]:
     for rows in ranges:
         block = np.asarray(values[rows])
-        if not np.isfinite(block).all():
-            row, column = np.argwhere(~np.isfinite(block))[0]
-            raise InputError(f"Row {rows.start + row} has the value {block[row, column]} in column {column}.")
+        check_finite(block, rows.start)
         yield block - origin
 
 

@@ -8,8 +8,8 @@ import numpy as np
 import xarray as xr
 
 from dmapdist.errors import InputError
+from dmapdist.storage.applying import apply_recipe, check_recipe
 from dmapdist.storage.collecting import Roles, collect
-from dmapdist.storage.embedding import check_recipe, embed
 from dmapdist.storage.formats.request import Request
 from dmapdist.storage.matching import match_features, take_features
 from dmapdist.storage.placing import place
@@ -63,7 +63,7 @@ def repeat_recipe(result: xr.Dataset, recipe: Recipe, source: Any, storage_optio
     if recipe.delays:
         _check_step(result, points)
         check_recipe(points, Recipe(delays=recipe.delays, lag=recipe.lag))
-    return embed(points, recipe)
+    return apply_recipe(points, recipe)
 
 
 def on_grid(prepared: xr.Dataset | Points, values: xr.DataArray, dim: str = "feature") -> xr.DataArray:

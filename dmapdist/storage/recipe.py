@@ -8,7 +8,7 @@ import numpy as np
 import xarray as xr
 
 from dmapdist.arrays import Array
-from dmapdist.storage.grid import Grid
+from dmapdist.storage.field_grid import FieldGrid
 
 _SOURCE = "source_feature"
 _GRID_PREFIX = "grid_"
@@ -29,7 +29,7 @@ class Recipe:
 
     names: Array | None = None
     """Of the input's features."""
-    grid: Grid | None = None
+    grid: FieldGrid | None = None
     offset: Array | None = None
     scale: Array | None = None
     components: Array | None = None
@@ -92,6 +92,6 @@ class Recipe:
                 for name, label in result.coords.variables.items()
                 if label.ndim and set(label.dims) <= set(dims)
             }
-            grid = Grid(sizes, result["feature_cell"].values, coords)
+            grid = FieldGrid(sizes, result["feature_cell"].values, coords)
         named = _SOURCE if arrays or settings.get("delays") or settings.get("reduced") else "feature"
         return cls(result[named].values if named in result.coords else None, grid, **arrays, **settings)

@@ -42,6 +42,7 @@ VARIABLES = {
     "neighbor": Declared((SAMPLE, "neighbor_rank"), "rows of the nearest distinct samples with weight; -1 for none"),
     "landmark_points": Declared(("landmark", "feature"), "samples that stand in for all of them", "as in the input"),
     "landmark_charges": Declared(("landmark", "charge"), "coefficients of Ku, K1 and each K(u phi) on the landmarks"),
+    "rotation": Declared(("unaligned_mode", "mode"), "share of each eigenvector in each aligned mode"),
     "profile": Declared(("profile_point",), "radial profile at even steps from 0 to the cutoff"),
     "affinity_data": Declared(("affinity_entry",), "the given affinities in compressed rows: values"),
     "affinity_indices": Declared(("affinity_entry",), "the given affinities in compressed rows: columns"),

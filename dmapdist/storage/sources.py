@@ -1,14 +1,14 @@
 """Turn what users have into ``Points``."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import replace
-from numbers import Integral, Real
+from numbers import Real
 from typing import Any
 
+from dmapdist.checks import check, check_whole, is_positive
 from dmapdist.errors import InputError, SettingsError
+from dmapdist.storage.applying import apply_recipe, check_recipe, learn_and_apply
 from dmapdist.storage.collecting import Roles, collect, per_sample
-from dmapdist.storage.embedding import check_recipe, embed, learn_and_embed
 from dmapdist.storage.formats.colvar import BIAS
 from dmapdist.storage.formats.dispatch import is_path
 from dmapdist.storage.formats.request import Request
@@ -91,16 +91,17 @@ def open_points(
            [2., 1.],
            [4., 3.]])
     """
-    _require("absent_chunks", absent_chunks, absent_chunks in ("error", "fill"), "'error' or 'fill'")
-    _require("decimal", decimal, decimal in (None, ".", ","), "'.' or ','")
-    _require("standardize", standardize, standardize in (True, False), "True or False")
-    _require("pca", pca, pca is None or _is_whole(pca, 1), "a whole number, 1 or more")
-    _require("delays", delays, _is_whole(delays, 0), "a whole number, 0 or more")
-    _require("lag", lag, _is_whole(lag, 1) and (lag == 1 or delays > 0), "a whole number from 1, and needs delays")
-    _require("kt", kt, kt is None or _is_positive(kt), "a positive number, in the units of the bias")
-    _require("time", time, not isinstance(time, Real) or time is False or _is_positive(time), "a positive step")
+    check("absent_chunks", absent_chunks, absent_chunks in ("error", "fill"), "'error' or 'fill'")
+    check("decimal", decimal, decimal in (None, ".", ","), "'.' or ','")
+    check("standardize", standardize, standardize in (True, False), "True or False")
+    if pca is not None:
+        check_whole("pca", pca, 1)
+    check_whole("delays", delays, 0)
+    check("lag", lag, check_whole("lag", lag, 1) == 1 or delays > 0, "1, since any other needs delays")
+    check("kt", kt, kt is None or is_positive(kt), "a positive number, in the units of the bias")
+    check("time", time, not isinstance(time, Real) or time is False or is_positive(time), "a positive step")
     chosen = _names(columns)
-    _require("columns", columns, columns is None or 0 < len(set(chosen)) == len(chosen), "one or more distinct names")
+    check("columns", columns, columns is None or 0 < len(set(chosen)) == len(chosen), "one or more distinct names")
     if sum(given is not None for given in (weights, log_weights, kt)) > 1:
         raise SettingsError("Give only one of weights, log_weights and kt.")
     named_weights = tuple(given for given in (weights, log_weights) if isinstance(given, str))
@@ -137,7 +138,14 @@ def open_points(
         lag=int(lag),
     )
     check_recipe(points, recipe)
-    return replace(points, recipe=recipe, pending=learn_and_embed) if standardize or pca else embed(points, recipe)
+    return (
+        replace(points, recipe=recipe, pending=learn_and_apply) if standardize or pca else apply_recipe(points, recipe)
+    )
+
+
+def as_points(source: Any, weights: Any) -> Points:
+    """``source`` may already be what ``open_points`` gave."""
+    return with_weights(source, weights) if isinstance(source, Points) else open_points(source, weights=weights)
 
 
 def with_weights(points: Points, weights: Any) -> Points:
@@ -150,22 +158,9 @@ def with_weights(points: Points, weights: Any) -> Points:
         raise InputError(f"To take weights from {weights!r}, give that name to open_points.")
     origin = points.origin
     if origin is not None and origin.count != points.count and len(weights) == origin.count:
-        return embed(with_weights(origin, weights), points.recipe)
+        return apply_recipe(with_weights(origin, weights), points.recipe)
     return replace(points, weights=per_sample(points, weights, "weights"))
 
 
 def _names(given: Any) -> tuple[str, ...]:
     return () if given is None else (given,) if isinstance(given, str) else tuple(map(str, given))
-
-
-def _is_whole(value: Any, least: int) -> bool:
-    return isinstance(value, Integral) and not isinstance(value, bool) and int(value) >= least
-
-
-def _is_positive(value: Any) -> bool:
-    return isinstance(value, Real) and not isinstance(value, bool) and 0 < float(value) < math.inf
-
-
-def _require(name: str, value: Any, valid: bool, expected: str) -> None:
-    if not valid:
-        raise SettingsError(f"{name} must be {expected}, not {value!r}.")

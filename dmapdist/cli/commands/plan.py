@@ -23,8 +23,8 @@ def execute(options: argparse.Namespace) -> None:
 
     from dmapdist.jobs import plan_job
 
-    if options.input and not (options.output or options.config):
-        options.output = "unused.zarr"
+    if len(options.places) == 1 and not options.config:
+        options.places.append("unused.zarr")
     plan = plan_job(job_from(options))
     if options.json:
         print(json.dumps(plan))

@@ -11,8 +11,8 @@ import xarray as xr
 import zarr
 
 from dmapdist.errors import InputError
+from dmapdist.storage.field_grid import FieldGrid, plain_attributes
 from dmapdist.storage.formats.request import Opened, Request
-from dmapdist.storage.grid import Grid, plain_attributes
 from dmapdist.storage.matching import find_features, listed, take_features
 from dmapdist.storage.points import Points
 from dmapdist.storage.recipe import Recipe
@@ -153,7 +153,7 @@ def _labelled_points(array: xr.DataArray, request: Request) -> Points:
     if array.ndim == 1:
         values = map_rows(values, partial(np.expand_dims, axis=1))
     elif array.size and array.dtype.kind in "biuf" and (array.ndim > 2 or (samples == time and _has_holes(array))):
-        grid = Grid.of(array[0])
+        grid = FieldGrid.of(array[0])
         if not len(grid.cells):
             raise InputError(f"Every cell of the first sample in {request.name} is missing.")
         values, feature_labels = map_rows(values, replace(grid, coords=_axes(grid)).features), grid.labels()
@@ -181,7 +181,7 @@ def _has_holes(array: xr.DataArray) -> bool:
     return not array.chunks and bool(array[0].isnull().any())
 
 
-def _axes(grid: Grid) -> dict[str, xr.Variable]:
+def _axes(grid: FieldGrid) -> dict[str, xr.Variable]:
     return {name: label for name, label in grid.coords.items() if name in grid.sizes}
 
 

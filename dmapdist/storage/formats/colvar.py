@@ -1,7 +1,6 @@
 """PLUMED's COLVAR files, with their periods, repeated headers and restarts."""
 
 import itertools
-import logging
 import math
 import re
 from collections.abc import Iterator, Mapping
@@ -14,6 +13,7 @@ import xarray as xr
 
 from dmapdist.arrays import Array
 from dmapdist.errors import InputError, SettingsError
+from dmapdist.progress import log
 from dmapdist.storage.formats.request import Opened, Request
 from dmapdist.storage.formats.tables import read_table
 from dmapdist.storage.formats.text import text_blocks
@@ -24,7 +24,6 @@ from dmapdist.storage.views import keep_ranges
 BIAS = re.compile(r"(.*\.)?r?bias")
 _BOOKKEEPING = re.compile(r"time|(.*\.)?r?bias|.*\.(rct|zed|neff|nker|work|force2|acc|deltaf.*)", re.IGNORECASE)
 _LIMIT = re.compile(r"([+-]?)([\d.]*)\*?pi")
-_log = logging.getLogger("dmapdist")
 
 
 def read_colvar(location: Location, request: Request) -> Opened:
@@ -39,9 +38,7 @@ def read_colvar(location: Location, request: Request) -> Opened:
             raise SettingsError(f"Name the bias with bias= (--bias). The fields are: {listed(file.fields)}.")
         request = replace(request, weights=(biases[0],))
     if biases and not request.weights and not request.like:
-        _log.warning(
-            "%s has the bias %s, which is not used. To undo it, give kt= (--kt).", request.name, listed(biases)
-        )
+        log.warning("%s has the bias %s, which is not used. To undo it, give kt= (--kt).", request.name, listed(biases))
     if request.columns is None:
         request = replace(request, columns=tuple(file.default_columns()))
 
@@ -49,7 +46,7 @@ def read_colvar(location: Location, request: Request) -> Opened:
     points, named = opened.points, dict(opened.named)
     starts, stops = _not_superseded(named["time"], file.restarts) if "time" in named else ([0], [points.count])
     if (superseded := points.count - int(np.sum(np.subtract(stops, starts)))) > 0:
-        _log.info("Dropping %d rows of %s that a restart wrote again.", superseded, request.name)
+        log.info("Dropping %d rows of %s that a restart wrote again.", superseded, request.name)
         ranges = np.array(starts), np.array(stops)
         named = {name: keep_ranges(column, *ranges) for name, column in named.items()}
         labels = {name: xr.Variable("sample", named[name]) for name in points.sample_labels}
@@ -119,7 +116,7 @@ class _File:
     def _parse(self, text: str, number: int) -> Array:
         lines, width = text.split("\n"), len(self.fields)
         if 0 < len(lines[-1].partition("#")[0].split()) < width:
-            _log.warning("Line %d of %s was cut short, and is left out.", number + len(lines) - 1, self.request.name)
+            log.warning("Line %d of %s was cut short, and is left out.", number + len(lines) - 1, self.request.name)
             lines.pop()
         if not any(line.partition("#")[0].strip() for line in lines):
             return np.empty((0, width))

@@ -1,7 +1,6 @@
 """Work out from a text table's first lines where its header is and how it writes numbers."""
 
 import csv
-import logging
 import re
 from collections import Counter
 from dataclasses import dataclass
@@ -9,6 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from dmapdist.errors import InputError
+from dmapdist.progress import log
 from dmapdist.storage.formats.request import Request
 
 SPACES = " "
@@ -26,7 +26,7 @@ _GROUPS_OR_DECIMALS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
 
 
 @dataclass(frozen=True)
-class Layout:
+class TextLayout:
     delimiter: str
     skip: int
     """Lines before the data."""
@@ -36,7 +36,7 @@ class Layout:
     decimal: str
 
 
-def find_layout(lines: list[str], request: Request) -> Layout:
+def find_layout(lines: list[str], request: Request) -> TextLayout:
     delimiter, rows, width = _split(lines, request.decimal, request.name)
     body = [cells for cells in rows.values() if len(cells) == width and not re.match(COMMENT, cells[0])]
     numeric = [column for column in range(width) if _holds_numbers([cells[column] for cells in body])]
@@ -55,9 +55,7 @@ def find_layout(lines: list[str], request: Request) -> Layout:
     header, last = _find_header(above, numeric, rows[data[0]], request.name)
     if header is None and len(data) > 2 and _numbers_the_columns([[rows[line][c] for c in numeric] for line in data]):
         last = data.pop(0)
-        logging.getLogger("dmapdist").warning(
-            "Taking the numbers on line %d of %s as its header.", last + 1, request.name
-        )
+        log.warning("Taking the numbers on line %d of %s as its header.", last + 1, request.name)
         header = [cell or f"Unnamed: {i}" for i, cell in enumerate(rows[last])]
     skip = data[0] if last is None else last + 1
     names = [str(i) for i in range(width)] if header is None else header
@@ -71,7 +69,7 @@ def find_layout(lines: list[str], request: Request) -> Layout:
             f"{request.name} may be two columns of whole numbers or one with decimal commas. "
             "Give decimal= (--decimal) as '.' or ','."
         )
-    return Layout(delimiter, skip, names, header is not None, {names[column] for column in numeric}, decimal)
+    return TextLayout(delimiter, skip, names, header is not None, {names[column] for column in numeric}, decimal)
 
 
 def _is_numeral(cell: str) -> bool:

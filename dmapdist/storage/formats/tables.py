@@ -11,6 +11,7 @@ import xarray as xr
 
 from dmapdist.arrays import Array
 from dmapdist.errors import InputError
+from dmapdist.progress import log
 from dmapdist.storage.formats.request import Opened, Request
 from dmapdist.storage.matching import listed
 from dmapdist.storage.points import Points
@@ -30,7 +31,6 @@ _COUNTER = re.compile(
 _WEIGHT = re.compile(r"(log[_ ]?|sample[_ ])?weights?|logw|(.*[._])?r?bias", re.IGNORECASE)
 _MOST_UNASKED_TEXT = 2**20
 _CHOOSE = "Name the coordinates with columns= (--columns)"
-_log = logging.getLogger("dmapdist")
 
 
 def read_frame(frame: pd.DataFrame, request: Request) -> Opened:
@@ -92,7 +92,7 @@ def read_table(head: pd.DataFrame, batches: Batches, request: Request, named: bo
         for name in list(beside):
             beside[name].append(batch[name])
             if values.count > _MOST_UNASKED_TEXT and batch[name].dtype.hasobject and name in unasked:
-                _log.info("Dropping the text column %r to bound memory. Keep it with labels= (--labels).", name)
+                log.info("Dropping the text column %r to bound memory. Keep it with labels= (--labels).", name)
                 del beside[name]
     columns = {name: column.finish() for name, column in beside.items()}
     names = np.array(features, object) if named or request.columns else None
@@ -145,7 +145,7 @@ def _choose_features(head: pd.DataFrame, request: Request, named: bool) -> list[
     if aside:
         surprising = any(_may_be_missed(head[name], name) for name in aside)
         level = logging.WARNING if surprising else logging.INFO
-        _log.log(level, "Coordinates: %s. Kept as labels: %s. %s to differ.", listed(features), listed(aside), _CHOOSE)
+        log.log(level, "Coordinates: %s. Kept as labels: %s. %s to differ.", listed(features), listed(aside), _CHOOSE)
     return features
 
 

@@ -35,7 +35,7 @@ def check_recipe(points: Points, recipe: Recipe) -> None:
             )
 
 
-def learn_and_embed(points: Points, run: Run) -> Points:
+def learn_and_apply(points: Points, run: Run) -> Points:
     """Measure what the points' recipe still lacks, then apply it."""
     recipe = points.recipe
     mean, spread = mean_and_spread(points.values, run)
@@ -48,10 +48,10 @@ def learn_and_embed(points: Points, run: Run) -> Points:
     if recipe.pca is not None:
         components, variances = principal_axes(points.values, mean, scale, recipe.pca, run)
         recipe = replace(recipe, components=components, variances=variances)
-    return embed(replace(points, pending=None), recipe)
+    return apply_recipe(replace(points, pending=None), recipe)
 
 
-def embed(origin: Points, recipe: Recipe) -> Points:
+def apply_recipe(origin: Points, recipe: Recipe) -> Points:
     points = replace(origin, recipe=recipe, origin=origin if recipe.projects or recipe.delays else None)
     if recipe.projects:
         # Tasks need only the numbers.

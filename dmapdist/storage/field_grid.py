@@ -13,14 +13,14 @@ _UNWRITTEN = 9.9e36
 
 
 @dataclass(frozen=True)
-class Grid:
+class FieldGrid:
     sizes: dict[str, int]
     cells: Array
     """For each feature, its place in the flattened grid. Cells that are always missing have no feature."""
     coords: dict[str, xr.Variable]
 
     @classmethod
-    def of(cls, snapshot: xr.DataArray) -> "Grid":
+    def of(cls, snapshot: xr.DataArray) -> "FieldGrid":
         """The cells that have a value in one sample. ``features`` holds every other sample to the same cells."""
         coords = {
             str(name): xr.Variable(label.dims, label.values, plain_attributes(label))

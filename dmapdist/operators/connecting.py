@@ -1,0 +1,34 @@
+"""Choose where a job's tasks run."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+import distributed
+from threadpoolctl import ThreadpoolController
+
+from dmapdist.operators.cluster import Cluster
+from dmapdist.operators.runner import Runner
+from dmapdist.operators.threads import Threads
+from dmapdist.resources import Resources
+
+
+@contextmanager
+def open_runner(client: distributed.Client | None, resources: Resources) -> Iterator[Runner]:
+    """The given client, else the current one, else threads."""
+    with suppress(ValueError):  # there is no current client
+        client = client or distributed.Client.current()
+    if client is not None:
+        cluster = Cluster(client, resources)
+        try:
+            yield cluster
+        except BaseException:
+            cluster.settle()
+            raise
+        return
+    # Dask supplies the threads; BLAS adding its own would oversubscribe the cores.
+    with ThreadpoolController().limit(limits=1, user_api="blas"):
+        threads = Threads(resources)
+        try:
+            yield threads
+        finally:
+            threads.settle()
