@@ -5,6 +5,7 @@ from typing import Any
 
 from dmapdist.jobs.cluster import open_client
 from dmapdist.jobs.definition import Job
+from dmapdist.operators.wide import distances_memory
 from dmapdist.pipeline.opening import open_job, resolve_input
 from dmapdist.pipeline.plan import choose_operator, first_accuracy, make_plan
 from dmapdist.pipeline.settings import Settings
@@ -26,6 +27,9 @@ def plan_job(job: Job) -> dict[str, Any]:
     with open_client(resources, **job.cluster) as client, open_job(points, settings, client, resources) as surveyed:
         accuracy = first_accuracy(settings.tol, surveyed.survey.count, len(surveyed.survey.varying))
         plan = make_plan(surveyed, choose_operator(surveyed), accuracy)
+        cost, runner = plan.chosen, surveyed.runner
+        if surveyed.labelled.recipe.reduced:
+            cost = cost._replace(memory=max(cost.memory, distances_memory(surveyed.points.count, runner)))
         return {
             "status": "planned",
             "exit_code": 0,
@@ -33,10 +37,10 @@ def plan_job(job: Job) -> dict[str, Any]:
             "features": surveyed.points.features,
             "kernel": plan.choice.kernel.name,
             "epsilon": plan.choice.epsilon or 1.0,
-            "method": plan.chosen.method,
+            "method": cost.method,
             **plan.reasons,
-            "workers": surveyed.runner.workers,
-            "memory_bytes": int(plan.chosen.peak(surveyed.runner)),
-            "scratch_bytes": int(plan.chosen.scratch),
-            "seconds": round(plan.chosen.seconds, 2),
+            "workers": runner.workers,
+            "memory_bytes": int(cost.peak(runner)),
+            "scratch_bytes": int(cost.scratch),
+            "seconds": round(cost.seconds, 2),
         }

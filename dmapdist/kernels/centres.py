@@ -70,19 +70,27 @@ def _lists(queries: Array, centres: Array, scale: float, most: int, reach: Array
     left, right = (np.empty((count, features + 2), np.float32) for count in (TILE, min(most, len(centres))))
     for first in range(0, tiles, 256):
         origin = np.median(middles[first : first + 256], axis=0)
-        apart = _squared_distances(scale * (middles[first : first + 256] - origin), scale * (centres - origin))
+        some, others = scale * (middles[first : first + 256] - origin), scale * (centres - origin)
+        pool = np.arange(len(centres), dtype=np.int32)
+        if reach is not None and len(centres) > 32 * most:
+            # Or the work would grow as the square of the number of cells.
+            pool = np.unique(np.argpartition(_squared_distances(some[::8], others), 3 * most)[:, : 3 * most]).astype(
+                np.int32
+            )
+        apart = _squared_distances(some, others[pool])
         for tile, row in enumerate(apart, first):
             rows, middle = slice(tile * TILE, min((tile + 1) * TILE, len(queries))), middles[tile]
             limit = np.inf if reach is None else (reach[rows].max() + scale * radii[tile]) ** 2 * (1 + 1e-5)
-            near, rim = np.flatnonzero(row <= limit).astype(np.int32), np.inf
+            near, rim = np.flatnonzero(row <= limit), np.inf
+            if len(near) > most:
+                ranked = near[np.argpartition(row[near], most)[: most + 1]]
+                near, rim = ranked[:most], np.sqrt(max(row[ranked[most]], 0))
+            near = pool[near]
             if most >= EVERY_CELL:
                 # Such queries may be scattered, and float32 would then blur the cells.
                 squared = _squared_distances(scale * (queries[rows] - middle), scale * (centres[near] - middle))
                 yield _Listed(rows, near, squared, np.inf)
                 continue
-            if len(near) > most:
-                ranked = near[np.argpartition(row[near], most)[: most + 1]]
-                near, rim = ranked[:most], np.sqrt(max(row[ranked[most]], 0))
             augment(queries, np.arange(rows.start, rows.stop, dtype=np.int32), middle, scale, False, left)
             augment(centres, near, middle, scale, True, right)
             lines = left[: rows.stop - rows.start]
@@ -130,7 +138,7 @@ def augment(points: Array, rows: Array, centre: Array, scale: float, is_right: b
         if not norm < _LARGEST**2:
             norm = np.float32(0.0)
             for axis in range(features):
-                value = min(max(out[line, axis] / factor, -_LARGEST), _LARGEST)
+                value = np.float32(min(max(out[line, axis] / factor, -_LARGEST), _LARGEST))
                 out[line, axis] = factor * value
-                norm += np.float32(value * value)
+                norm += value * value
         out[line, features + is_right], out[line, features + 1 - is_right] = norm, 1.0

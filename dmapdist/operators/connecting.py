@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import cache
 
 import distributed
 from threadpoolctl import ThreadpoolController
@@ -26,9 +27,17 @@ def open_runner(client: distributed.Client | None, resources: Resources) -> Iter
             raise
         return
     # Dask supplies the threads; BLAS adding its own would oversubscribe the cores.
-    with ThreadpoolController().limit(limits=1, user_api="blas"):
+    with _libraries().limit(limits=1, user_api="blas"):
         threads = Threads(resources)
         try:
             yield threads
         finally:
             threads.settle()
+
+
+@cache
+def _libraries() -> ThreadpoolController:
+    """Finding them takes as long as a small product."""
+    import scipy.linalg  # noqa: F401  (it has a BLAS of its own)
+
+    return ThreadpoolController()

@@ -119,17 +119,14 @@ class Landmarks:
         return self.space.map(_factors, self.kernel, self.tiles, self.patches, s).handles
 
 
-def build_landmarks(space: Partitioned, tiles: Parts, kernel: Gaussian, rank: Rank) -> Landmarks:
+def build_landmarks(space: Partitioned, tiles: Parts, kernel: Gaussian, rank: Rank, memory: float) -> Landmarks:
+    """``memory`` is for keeping entries of the kernel among the landmarks."""
     # Interpolation magnifies errors in the entries, so they are as exact as float64 allows.
     exact = kernel._replace(floor=1e-20, precision=1e-13)
     patches = space.map(_make_patches, exact, tiles, rank)
     counts, entries, unexplained = zip(*space.collect(_measure, patches), strict=True)
-    call = (
-        kernel._replace(floor=1e-16, precision=1e-12),
-        space.map(getattr, patches, "landmarks").handles,
-        space.runner.memory / 8,
-    )
-    core = space.runner.task(_make_core, *call)
+    landmarks = space.map(getattr, patches, "landmarks").handles
+    core = space.runner.task(_make_core, kernel._replace(floor=1e-16, precision=1e-12), landmarks, memory)
     core_entries = space.runner.fetch(_core_entries, core)
     return Landmarks(
         space, tiles, exact, patches, spans_of(list(counts)), core, sum(entries), core_entries, sum(unexplained)

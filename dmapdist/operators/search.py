@@ -108,7 +108,10 @@ def _directory(parts: list[Array | None]) -> _Directory:
 
 
 def _numbered(found: Found, first: int) -> Found:
-    return Found(np.where(found.nodes < 0, -1, found.nodes.astype(np.int64) + first), found.squared)
+    return Found(
+        np.where(found.nodes < 0, -1, found.nodes.astype(np.int32 if first < 2**30 else np.int64) + first),
+        found.squared,
+    )
 
 
 def _search_home(
@@ -171,7 +174,12 @@ def _search_away(cells: Cells, visit: _Visit, count: int, effort: Effort, first:
 
 def _merge(home: tuple, routes: list[Array], answers: list[tuple[int, tuple[Array, Found, int]]]) -> tuple[Found, int]:
     found, _, total = home
-    index, squared = (part.copy() for part in found) if answers else found
+    if not answers:
+        return found, total
+    index, squared = (
+        found.nodes.astype(np.result_type(found.nodes, *(more.nodes for _, (_, more, _) in answers))),
+        found.squared.copy(),
+    )
     for partition, (improved, more, scanned) in answers:
         rows = routes[partition][improved]
         index[rows], squared[rows] = Found(index[rows], squared[rows]).merged(more)

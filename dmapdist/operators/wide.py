@@ -31,8 +31,13 @@ def is_wide(points: Points, runner: Runner) -> bool:
     """Whether keeping distances pays and fits. It cannot serve periods or the cosine metric."""
     rows = points.delayed.source.shape[0] if points.delayed else points.count
     pays = points.features >= 2 * rows and points.count * points.features >= _LEAST_VALUES
-    fits = (12 + 4 * runner.threads / runner.workers) * rows**2 < runner.memory
+    fits = distances_memory(rows, runner) < runner.memory
     return pays and fits and not any(points.period or ()) and not points.recipe.unit_length
+
+
+def distances_memory(rows: int, runner: Runner) -> float:
+    """On the worker that adds up the inner products."""
+    return (12 + 4 * runner.threads / runner.workers) * rows**2
 
 
 @dataclass(frozen=True)

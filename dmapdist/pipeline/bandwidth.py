@@ -40,6 +40,11 @@ class Profile:
         sums = self.mass @ np.exp(-exponents)
         return float(np.median(2 * self.mass @ (exponents * np.exp(-exponents)) / np.maximum(sums, 1e-300)))
 
+    def last_gap(self, epsilon: float, n_modes: int) -> float:
+        """By Weyl's law, about the least that 1 − μ of the last mode can be, unless there are clusters."""
+        share = float(np.median(self.neighbours(epsilon))) / self.effective_count
+        return (n_modes * share) ** (2 / max(self.dimension(epsilon), 1))
+
     def share_within(self, distance: float) -> float:
         """The share of all pairs of samples that are this close."""
         return float(1 - self.counts[self.squared > distance**2].sum())

@@ -27,6 +27,7 @@ from dmapdist.solvers.lanczos import Modes
 from dmapdist.solvers.markov import Markov
 
 _FAR_BATCH = 2**16
+_FEW_SAMPLES = 3500
 
 
 @dataclass
@@ -42,16 +43,12 @@ class GaussianRounds(Rounds):
         return Gaussian(self.epsilon, self.job.period)
 
     def solve_pilot(self, weights: Parts) -> Pilot | None:
-        job, layout = self.job, self.layout
+        job, layout, settings = self.job, self.layout, self.job.settings
+        if job.survey.count <= _FEW_SAMPLES and job.profile.last_gap(self.epsilon, settings.n_modes) > 2 * SMALL_GAP:
+            return None  # it would cost more than the products that it saves
         with stage("pilot"):
             pilot = solve_pilot(
-                layout.space,
-                layout.tiles,
-                weights,
-                self.kernel,
-                job.settings.alpha,
-                job.settings.n_modes,
-                job.survey.count,
+                layout.space, layout.tiles, weights, self.kernel, settings.alpha, settings.n_modes, job.survey.count
             )
         if pilot and pilot.gaps.min() > 0.999:  # an absurdly large ε is refused before the long work
             job.check_eigenvalues(self.epsilon, pilot.gaps)

@@ -50,7 +50,7 @@ class Cost(NamedTuple):
 
     def spare_memory(self, dtype: type[np.floating]) -> float:
         """What is left for kept entries."""
-        return self.optional_memory - self.vector_entries * (np.dtype(dtype).itemsize - 4)
+        return min(self.optional_memory, self.useful_memory) - self.vector_entries * (np.dtype(dtype).itemsize - 4)
 
     def needed(self, runner: Runner) -> float:
         """Against the job's limit, which on threads leaves out the caller's own process."""
@@ -78,7 +78,7 @@ class Cost(NamedTuple):
 
 def count_partitions(runner: Runner, seconds_per_product: float, block_bytes: float) -> int:
     """One per thread where a product outlasts the scheduling, and more only to keep each one small."""
-    least = runner.threads if seconds_per_product > (0.004 if runner.in_process else 0.2) else 1
+    least = runner.threads if seconds_per_product > (0.03 if runner.in_process else 0.2) else 1
     return least * math.ceil(block_bytes / _PARTITION_BYTES / least)
 
 
@@ -89,8 +89,8 @@ def _gaussian_entries(job: Job, epsilon: float) -> float:
     return count * max(count * job.profile.share_within(reach + job.profile.distance_holding(TILE / count)), TILE) / 2
 
 
-def blocks_work(job: Job, epsilon: float, kept_bytes: float = 0) -> tuple[float, float]:
-    """Seconds on one core: for a product, and for the whole fit."""
+def blocks_work(job: Job, epsilon: float, kept_bytes: float = 2e8) -> tuple[float, float]:
+    """Seconds on one core: for a product, and for the whole fit. Any machine can keep the default."""
     count, features, tol = job.survey.count, job.points.features, job.settings.tol
     width, precision = block_width(job.settings.n_modes), 1 if tol >= 3e-5 else 2
     entries = _gaussian_entries(job, epsilon)
@@ -102,7 +102,7 @@ def blocks_work(job: Job, epsilon: float, kept_bytes: float = 0) -> tuple[float,
 
 
 def blocks_cost(job: Job, epsilon: float) -> Cost:
-    cost = sampled_cost(job, blocks_work(job, epsilon)[0], 12 * job.points.features)
+    cost = sampled_cost(job, blocks_work(job, epsilon, 0)[0], 12 * job.points.features)
     kept = 12 * _gaussian_entries(job, epsilon) / min(cost.partitions, job.runner.workers)
     cost = cost._replace(useful_memory=cost.useful_memory + kept)
     return _timed(job, cost, blocks_work(job, epsilon, cost.optional_memory * job.runner.workers)[1])
@@ -129,8 +129,10 @@ def landmarks_cost(job: Job, epsilon: float) -> Cost:
     patch = max(count * job.profile.share_within(0.8 * PATCH_RADIUS * math.sqrt(epsilon)), 3 * TILE)
     rank = min(_TYPICAL_RANK, patch)
     nodes = count * rank / patch
+    core_entries = min(nodes / 2, 40 * rank) * nodes
+    cost = cost._replace(useful_memory=cost.useful_memory + min(64 * core_entries + 1e8, job.runner.memory / 8))
     pivoting = (count * rank + 1e6) * job.points.features * 1e-9
-    work = 0.3 + 2.5 * pivoting + 2.5 * landmark_work(job, count * rank, min(nodes / 2, 40 * rank) * nodes)
+    work = 0.3 + 2.5 * pivoting + 2.5 * landmark_work(job, count * rank, core_entries)
     # The pilot is not worth running where even its best case would lose, nor where the grid applies.
     if work < exact and (
         len(job.survey.varying) <= 3 or not job.survey.once(epsilon, lambda: _suits_landmarks(job, epsilon))
@@ -187,7 +189,7 @@ def sampled_cost(
     fixed = rows * (bytes_per_row + 120)
     # Where products are cheap, a long basis costs more in orthogonalisation than it saves in steps.
     for basis_blocks in (3,) if search_bytes_per_row else (6, 5, 4, 3):
-        vector_entries = rows * width * (4 * basis_blocks + 2 if basis else 6)
+        vector_entries = rows * width * (3 * basis_blocks + 3 if basis else 6)
         if fixed + 8 * vector_entries < budget / 2:
             break
     memory = max(fixed + 4 * vector_entries, rows * search_bytes_per_row)
@@ -226,7 +228,10 @@ def grid_cost(job: Job, resolution: Resolution) -> Cost:
     passes = count * (60 + 10 * n_modes + ORDER**axes * (0.5 + n_modes / 10)) * 1e-9
     piece = job.pieces[0].stop * (40 * job.points.features + 24 * n_modes + 200)
     memory = grid_memory(nodes, sites, n_modes) + piece * min(runner.threads / runner.workers, len(job.pieces))
-    return Cost("grid", 0.05 + solve + passes / min(runner.threads, len(job.pieces)), memory, 0, work=solve + passes)
+    # An audit that misses may halve the spacing.
+    refined = min(grid_memory(2**axes * nodes, 1.3**axes * sites, n_modes), runner.memory)
+    seconds = 0.05 + solve + passes / min(runner.threads, len(job.pieces))
+    return Cost("grid", seconds, memory, 0, optional_memory=refined, useful_memory=refined, work=solve + passes)
 
 
 def grid_memory(nodes: float, sites: float, n_modes: int) -> float:

@@ -39,6 +39,16 @@ _SHARE_OF_EXACT = 0.3
 class _LandmarkRounds(GaussianRounds):
     operator: Landmarks = field(init=False)
 
+    def raise_rank(self, rank: Rank) -> Landmarks:
+        vars(self).pop("operator", None)
+        memory = min(self.cost.spare_memory(np.float64), self.job.runner.memory / 8)
+        with stage("landmarks") as progress:
+            self.operator = build_landmarks(self.layout.space, self.layout.tiles, self.kernel, rank, max(memory, 0))
+            progress.status = (
+                f"{self.operator.count:,} in all, {self.operator.entries / self.job.survey.count:.0f} per sample"
+            )
+        return self.operator
+
     def normalise(self, weights: Parts) -> Markov:
         if self.u is None:
             self.pilot = self.solve_pilot(weights)
@@ -71,9 +81,7 @@ def fit_landmarks(job: Job, epsilon: float, cost: Cost, affordable: float) -> Fi
     # Asked for by name, the method always tries the second rank that an audit needs.
     patience = 4.0 if job.settings.method == "landmarks" else _SHARE_OF_EXACT
     while rank.residual >= _LEAST_RESIDUAL:
-        with stage("landmarks") as progress:
-            operator = rounds.operator = build_landmarks(rounds.layout.space, rounds.layout.tiles, rounds.kernel, rank)
-            progress.status = f"{operator.count:,} in all, {operator.entries / job.survey.count:.0f} per sample"
+        operator = rounds.raise_rank(rank)
         try:
             markov, modes = rounds.solve()
             if modes.gaps.max() < _LEAST_GAP:
@@ -102,6 +110,7 @@ def fit_landmarks(job: Job, epsilon: float, cost: Cost, affordable: float) -> Fi
         if work > patience * exact_work + 1 or memory > job.runner.memory / 2:
             break
         patience = _SHARE_OF_EXACT
+        operator = markov = modes = None  # type: ignore[assignment]  # or two ranks would be in memory at once
         rank = Rank(rank.residual / _RESIDUAL_STEP, rank.most * _RANK_GROWTH)
 
     if exact_work > affordable:

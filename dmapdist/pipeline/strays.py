@@ -90,10 +90,8 @@ class Strays:
         self._escape_below, self._solves = 0.0, 0
         self._sure_escape = _PLAINLY_DETACHED
         if epsilon and self.size > 1:
-            # By Weyl's law the last wanted gap is at least about this, unless there are clusters. A group that
-            # is left less often would take a mode.
-            share = float(np.median(job.profile.neighbours(epsilon))) / job.survey.effective_count
-            gap = (settings.n_modes * share) ** (2 / max(job.profile.dimension(epsilon), 1))
+            # A group that is left less often than the last mode decays would take a mode.
+            gap = job.profile.last_gap(epsilon, settings.n_modes)
             self._sure_escape = float(np.clip(gap / 10, _PLAINLY_DETACHED, 0.02))
         self.weight = 0.0
         """Their share of the weight as given."""
