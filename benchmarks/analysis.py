@@ -9,6 +9,7 @@ import numpy as np
 
 import dmapdist
 from benchmarks.harness import fit, folder, peak_memory, real_data, report, sphere, store_points, timed
+from benchmarks.spectra import round_torus
 
 DATAFOLD = """
 import sys, time, numpy as np
@@ -80,14 +81,9 @@ def bench_functions() -> None:
 
 def bench_tiles() -> None:
     """the same on a flat torus in four features, where there is no lattice; DMAPDIST_SAMPLES sets their number"""
-
-    def torus(count: int, seed: int) -> np.ndarray:
-        angles = np.random.default_rng(seed).uniform(0, 2 * np.pi, (count, 2))
-        return np.hstack([np.cos(angles), np.sin(angles)])
-
     count = int(os.environ.get("DMAPDIST_SAMPLES", 10**6))
     with folder() as place:
-        against_the_fit(store_points(place / "in", torus, count), place, 1, epsilon=600 / count, method="blocks")
+        against_the_fit(store_points(place / "in", round_torus, count), place, 1, epsilon=600 / count, method="blocks")
 
 
 def bench_many_modes() -> None:

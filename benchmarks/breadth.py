@@ -8,6 +8,7 @@ import re
 import shutil
 import subprocess
 import sys
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
@@ -137,18 +138,21 @@ def _other_methods(path: Path, automatic: Measured, output: Path, **settings: An
 
 
 def _fastest_peer(path: Path, case: Case, ours: float) -> tuple[str, Measured]:
-    def embed(solver: str, rows: int | None = None) -> None:
+    def embed(solver: str, rows: int | None = None) -> bool:
+        """Whether it converged."""
         from sklearn.manifold import SpectralEmbedding
 
-        modes = 2 if rows else case.n_modes
-        SpectralEmbedding(modes, n_neighbors=15, eigen_solver=solver, n_jobs=2).fit(np.load(path, "r")[:rows].copy())
+        model = SpectralEmbedding(2 if rows else case.n_modes, n_neighbors=15, eigen_solver=solver, n_jobs=2)
+        with warnings.catch_warnings(record=True) as caught:
+            model.fit(np.load(path, "r")[:rows].copy())
+        return not any("not reaching the requested tolerance" in str(warning.message) for warning in caught)
 
     shape, runs = np.load(path, "r").shape, {}
     limit = max(_PEER_PATIENCE * ours, 20 if shape[0] <= 10**5 else 0)
     for solver in ("amg", "arpack") if shape[0] <= 10**5 else ("amg",):
         with suppress(Exception):  # LOBPCG breaks down on some inputs
-            runs[solver.upper()] = measure(partial(embed, solver), limit, partial(embed, solver, 300))
-            limit = min(limit, max(runs[solver.upper()].seconds, 2))
+            run = measure(partial(embed, solver), limit, partial(embed, solver, 300))
+            runs[solver.upper() + "*" * (run.value is False)], limit = run, min(limit, max(run.seconds, 2))
     if shape[0] == 10**5 and shape[1] > 3:
         run = run_tool("scanpy", np.load(path), limit, n_modes=case.n_modes)
         runs["scanpy"] = Measured(run["seconds"], run["gb"], stopped="timed_out" in run)

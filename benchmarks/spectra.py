@@ -7,6 +7,7 @@ import numpy as np
 import scipy.linalg
 
 from benchmarks.harness import sphere
+from benchmarks.untuned import swiss_roll
 
 
 class Problem(NamedTuple):
@@ -70,6 +71,19 @@ def circle(count: int, seed: int) -> np.ndarray:
     return np.hstack([np.cos(angles), np.sin(angles)])
 
 
+def _roll_rates() -> np.ndarray:
+    """The Swiss roll is a flat strip, on which samples thin out as the turns widen."""
+    turns = np.linspace(4, 14, 2001)
+    lengths = (turns * np.hypot(turns, 1) + np.arcsinh(turns)) / 2
+    along = line_rates(lambda s: 1 / np.hypot(np.interp(s, lengths, turns), 1), lengths[0], lengths[-1], False)
+    return product_rates(along, (np.pi * np.arange(4) / 20) ** 2 / 2)
+
+
+def round_torus(count: int, seed: int) -> np.ndarray:
+    angles = uniform(2 * np.pi, 2 * np.pi)(count, seed)
+    return np.hstack([np.cos(angles), np.sin(angles)])
+
+
 def harmonics(points: np.ndarray) -> np.ndarray:
     """The sphere's first eight modes."""
     x, y, z = points.T
@@ -86,6 +100,8 @@ PROBLEMS = {
     "uneven torus": Problem(uneven_torus, product_rates(_von_mises_rates(1), _von_mises_rates(0.5)), 2 * np.pi),
     "circle": Problem(circle, np.repeat(_K[1:], 2) ** 2 / 2),
     "sphere": Problem(sphere, np.repeat(_K * (_K + 1) / 2, 2 * _K + 1)[1:]),
+    "torus in 4-D": Problem(round_torus, product_rates(*[np.arange(-4, 5) ** 2 / 2] * 2)),
+    "Swiss roll": Problem(swiss_roll, _roll_rates()),
     "interval": Problem(uniform(1.0), (np.pi * _K[1:]) ** 2 / 2),
     "rectangle": Problem(uniform(1.6, 1.0), product_rates((np.pi * _K / 1.6) ** 2 / 2, (np.pi * _K) ** 2 / 2)),
     "normal 1-D": Problem(normal(1), _K[1:] / 2),

@@ -5,6 +5,7 @@ import logging
 import numpy as np
 import pytest
 from reference import circle, sphere
+from scipy.stats import spearmanr
 
 from dmapdist import diffusion_map
 
@@ -66,3 +67,24 @@ def test_small_data_and_many_modes(count):
     result = diffusion_map(circle(count), n_modes=max(count // 3, 10))
     assert result.eigenvalue.min() > 1e-10
     assert not result.unresolved.any()
+
+
+@pytest.mark.parametrize(("count", "noise"), [(1000, 0.0), (3000, 0.3)])
+def test_default_width_does_not_bridge_a_swiss_roll(count, noise):
+    generator = np.random.default_rng(0)
+    turn, height = generator.uniform([4.7, 0], [14.1, 21], (count, 2)).T
+    points = np.c_[turn * np.cos(turn), height, turn * np.sin(turn)] + noise * generator.normal(size=(count, 3))
+    assert abs(spearmanr(diffusion_map(points, n_modes=2).eigenvector[:, 0], turn).statistic) > 0.99
+
+
+def test_default_width_keeps_concentric_rings_apart():
+    radius = np.where(np.arange(1500) % 2, 1.0, 0.5)
+    points = radius[:, None] * circle(1500) + 0.03 * np.random.default_rng(1).normal(size=(1500, 2))
+    assert abs(np.corrcoef(diffusion_map(points, n_modes=2).eigenvector[:, 0], radius)[0, 1]) > 0.99
+
+
+def test_heavy_tails_go_to_the_adaptive_kernel_without_a_solve(caplog):
+    with caplog.at_level("INFO", "dmapdist"):
+        result = diffusion_map(np.random.default_rng(0).standard_t(2.5, (40_000, 3)), n_modes=3)
+    assert result.attrs["kernel"] == "adaptive"
+    assert "kernel: gaussian" not in caplog.text

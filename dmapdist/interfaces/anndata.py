@@ -63,7 +63,7 @@ def _rows_of_cells(result: xr.Dataset, cells: pd.Index) -> Array:
 
 def _add_neighbors(adata: Any, coordinates: Array) -> None:
     count, size = len(coordinates), min(_NEIGHBORS, len(coordinates))
-    distances, found = KDTree(coordinates).query(coordinates, range(1, size + 1))
+    distances, found = KDTree(coordinates).query(coordinates, range(1, size + 1), workers=-1)
     # Among copies, a cell need not be its own first neighbour.
     others = np.argsort(found == np.arange(count)[:, None], axis=1, kind="stable")[:, :-1]
     distances, found = (np.take_along_axis(array, others, 1).ravel() for array in (distances, found))

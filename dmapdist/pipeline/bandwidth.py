@@ -8,6 +8,7 @@ import numpy as np
 from dmapdist.arrays import Array
 from dmapdist.kernels.distances import BINS_PER_OCTAVE, distance_histograms, squared_distances
 from dmapdist.kernels.periodic import wrap
+from dmapdist.pipeline.folds import first_fold
 from dmapdist.pipeline.survey import Survey
 
 _OCTAVES = np.arange(-70 * BINS_PER_OCTAVE, 30 * BINS_PER_OCTAVE) / BINS_PER_OCTAVE
@@ -15,6 +16,8 @@ _OCTAVES = np.arange(-70 * BINS_PER_OCTAVE, 30 * BINS_PER_OCTAVE) / BINS_PER_OCT
 _SPARSE_SHARE, _FEW_NEIGHBOURS = 0.02, 0.5
 _MOST_WIDENING = 4
 _TAIL_PROBES = 4096
+# How far ε stays below a fold, as long as the typical sample keeps this many neighbours.
+_FOLD_MARGIN, _NEIGHBOURS_WITHIN_A_FOLD = 5.0, 5
 
 
 @dataclass(frozen=True)
@@ -29,6 +32,9 @@ class Profile:
     """(bin,): the mean share of all samples."""
     effective_count: float
     distinct_count: float
+    points: Array
+    """The wrapped samples that the probes were compared with."""
+    period: Array
 
     def neighbours(self, epsilon: float) -> Array:
         """For each probe, the kernel's weighted sum over other points, counted in effective samples."""
@@ -65,7 +71,15 @@ def measure_profile(survey: Survey, period: Array, for_epsilon: bool) -> Profile
     mass, counts = distance_histograms(probes, points, shares, period, unit * 2 ** _OCTAVES[0], len(_OCTAVES))
     used = counts > 0
     squared = unit * 2 ** (_OCTAVES[used] + 0.5 / BINS_PER_OCTAVE)
-    return Profile(squared, mass[:, used], counts[used] / len(probes), survey.effective_count, survey.repetition()[0])
+    return Profile(
+        squared,
+        mass[:, used],
+        counts[used] / len(probes),
+        survey.effective_count,
+        survey.repetition()[0],
+        points,
+        period,
+    )
 
 
 def choose_epsilon(profile: Profile, n_modes: int, features: int) -> float:
@@ -73,6 +87,7 @@ def choose_epsilon(profile: Profile, n_modes: int, features: int) -> float:
 
     The power balances a bias of order ε against the error from a finite number of neighbours, for the
     dimension d seen at that ε. The constants come from sweeps on known spectra (``benchmarks/defaults.py``).
+    It is narrowed where it would bridge a fold.
     """
     ladder = 2 ** np.arange(np.log2(profile.squared[0]) - 5, np.log2(profile.squared[-1]) + 2, 1 / 4)
     exponents = profile.squared[:, None] / (2 * ladder)
@@ -90,7 +105,14 @@ def choose_epsilon(profile: Profile, n_modes: int, features: int) -> float:
     wanted = np.maximum(np.minimum(wanted, 2 / n_modes), min(1.5 / profile.distinct_count, cluster / 4))
     balanced = _crossing(ladder, shares / wanted)
     connected = _crossing(ladder, np.quantile(sums, _SPARSE_SHARE, axis=0) * profile.distinct_count / _FEW_NEIGHBOURS)
-    return float(np.clip(connected, balanced, _MOST_WIDENING * balanced))
+    epsilon = float(np.clip(connected, balanced, _MOST_WIDENING * balanced))
+    narrowest = max(1.5 * connected, _crossing(ladder, shares * profile.effective_count / _NEIGHBOURS_WITHIN_A_FOLD))
+    if narrowest >= epsilon:
+        return epsilon
+    # With fewer neighbours, a sheet may be only a trajectory's next few frames.
+    usable = (shares * len(profile.points) >= 3) & (shares * profile.effective_count * dimensions >= 24)
+    fold = first_fold(profile.points, profile.period, ladder, dimensions, usable & (ladder < _FOLD_MARGIN * epsilon))
+    return min(epsilon, max(fold / _FOLD_MARGIN, narrowest))
 
 
 def leaves_bulk_apart(profile: Profile, epsilon: float) -> bool:

@@ -23,7 +23,7 @@ from dmapdist.solvers.markov import Markov
 from dmapdist.solvers.space import Product
 
 # Vectors that are constant on groups have too much energy, so their correction comes out too small.
-_OVERCORRECTION = 1.7
+_OVERCORRECTION = 2.2
 
 
 @dataclass
