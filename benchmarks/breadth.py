@@ -116,12 +116,12 @@ def _fits() -> Iterator[Row]:
                 used, others = stored.value, _other_methods(path, stored, place / "out", **settings)
                 report(
                     job=name, samples=count, how=f"{used['kernel']}/{used['method']}", stored_s=stored.seconds,
-                    over_best_method=stored.seconds / min([stored.seconds, *others]),
+                    recall=used.get("neighbor_recall"), best_other_method_s=min(others, default=None),
                     peak_gb=stored.gb, planned_gb=planned["memory_bytes"] / 1e9,
                 )  # fmt: skip
                 # Peers work in memory, and at the largest size would take hours.
                 ours = stored if count > 10**5 else measure(partial(_fit, np.load(path), **settings))
-                if earlier and ours.seconds > 40:
+                if earlier and count > 10**6 and ours.seconds > 15:
                     seconds = earlier.theirs.seconds * count / earlier.samples
                     yield Row(name, count, ours, f"{earlier.beside}, scaled,", earlier.theirs._replace(seconds=seconds))
                 else:
@@ -129,12 +129,13 @@ def _fits() -> Iterator[Row]:
 
 
 def _other_methods(path: Path, automatic: Measured, output: Path, **settings: Any) -> Iterator[float]:
+    """Each is stopped once it can no longer be 1.4 times as fast."""
     used = automatic.value
     for method in {"blocks", "grid", "landmarks"} - {used["method"]} if used["kernel"] == "gaussian" else ():
         with suppress(dmapdist.DmapError):
             fit = partial(_fit, path, method=method, output=output.with_name(method), overwrite=True, **settings)
-            run = measure(fit, max(automatic.seconds / 1.2, 1))
-            yield automatic.seconds if run.stopped else run.seconds
+            run = measure(fit, max(automatic.seconds / 1.4, 1))
+            yield run.seconds
 
 
 def _fastest_peer(path: Path, case: Case, ours: float) -> tuple[str, Measured]:
@@ -233,7 +234,7 @@ def _functions(count: int) -> Iterator[Row]:
         _run("refresh", source, place / "series")
         result = dmapdist.open_result(fit)
         x, widths = result.points[:, 0], [result.epsilon, 2 * result.epsilon]
-        modes, points = ("fit/eigenvector",), ("fit/points",)
+        modes, points = ("fit/eigenvector",), ("fit/points", "fit/weight", "fit/scaling")
         few = random_walk(1000, 1)
 
         def to_anndata() -> None:

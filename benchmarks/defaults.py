@@ -9,7 +9,12 @@ from benchmarks.harness import report
 from benchmarks.spectra import PROBLEMS, Problem
 
 # (samples, seeds, the problems to run)
-SIZES = ((10**3, 6, PROBLEMS), (10**4, 4, PROBLEMS), (10**5, 3, PROBLEMS), (10**7, 1, ("interval", "uneven torus")))
+SIZES = (
+    (10**3, 6, PROBLEMS),
+    (10**4, 4, PROBLEMS),
+    (10**5, 3, PROBLEMS),
+    (10**7, 1, ("interval", "uneven torus", "double well", "weighted")),
+)
 
 
 def mean_errors(problem: Problem, count: int, seeds: int) -> dict[float, float]:

@@ -31,6 +31,15 @@ def test_run_on_local_workers(paths):
     )
 
 
+def test_run_on_several_inputs(tmp_path):
+    files = [str(tmp_path / name) for name in ("a.npy", "b.npy")]
+    for file, half in zip(files, np.split(box(800), 2), strict=True):
+        np.save(file, half)
+    assert main(["run", *files, str(tmp_path / "out"), "--epsilon", "0.02"]) == 0
+    check_against_dense(result := open_result(tmp_path / "out"), box(800), None)
+    assert result.file.values.tolist() == [0] * 400 + [1] * 400
+
+
 def test_run_on_an_existing_cluster(paths, client):
     assert main(["run", *paths, "--scheduler", client.scheduler.address, "--period", "1pi"]) == 0
     check_against_dense(open_result(paths[1]), box(800), np.pi)

@@ -146,3 +146,13 @@ def test_output_is_never_replaced_unasked(tmp_path):
     assert diffusion_map(POINTS, output=output, n_modes=2, overwrite=True).sizes["mode"] == 2
     with pytest.raises(SettingsError, match="not a dmapdist result"):
         diffusion_map(POINTS, output=tmp_path, overwrite=True)
+
+
+def test_one_huge_chunk_is_shared_between_threads(tmp_path):
+    points = np.random.default_rng(0).uniform(size=(1_200_000, 1)).astype(np.float32)
+    zarr.create_array(tmp_path / "in", data=points, chunks=points.shape, compressors=None)
+    assert len(open_points(tmp_path / "in").pieces(2)) == 2
+    stored = diffusion_map(tmp_path / "in", n_modes=1, epsilon=1e-3, output=tmp_path / "out")
+    np.testing.assert_allclose(
+        stored.eigenvector, diffusion_map(points, n_modes=1, epsilon=1e-3).eigenvector, atol=1e-6
+    )

@@ -6,6 +6,7 @@ from reference import assert_matches_dense, box, circle, dense_solve, kernel_mat
 from scipy.signal import lfilter
 
 from dmapdist import InputError, SettingsError, diffusion_map, open_points
+from dmapdist.pipeline import survey
 
 both_methods = pytest.mark.parametrize("method", ["blocks", "grid"])
 
@@ -113,3 +114,10 @@ def test_error_bars_match_the_dense_formula():
 )
 def test_no_error_bar_where_it_would_be_wrong(arguments):
     assert np.isnan(diffusion_map(**arguments, n_modes=2).rate_stderr).all()
+
+
+def test_target_when_many_modes_shorten_the_pieces(monkeypatch):
+    points, settings = box(40_000) ** 1.5, {"n_modes": 3, "epsilon": 0.05, "target": "uniform"}
+    usual = diffusion_map(points, **settings)
+    monkeypatch.setattr(survey, "_MODE_VALUES", 10_000)
+    np.testing.assert_allclose(diffusion_map(points, **settings).weight, usual.weight, rtol=1e-8)

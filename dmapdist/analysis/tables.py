@@ -42,7 +42,8 @@ class Stored:
         if self.columns is not None:
             block = block[:, self.columns]
         if isinstance(block, dask.array.Array):
-            block = block.compute(scheduler="synchronous")
+            # Computing an array copies it twice, even if it is one chunk.
+            block = (block.to_delayed().item() if block.npartitions == 1 else block).compute(scheduler="synchronous")
         block = np.asarray(block.toarray() if scipy.sparse.issparse(block) else block, np.float64)
         block = block.reshape(len(block), -1)
         if self.name:

@@ -29,7 +29,7 @@ def towards_target(job: Job, epsilon: float, cost: Cost, resolution: Resolution 
     assert job.target
     with stage("density"):
         inverse, arguments = _by_grid(job, resolution) if resolution else _by_blocks(job, epsilon, cost)
-        points = reweight(job.runner, job.scratch, job.points, job.target, inverse, arguments)
+        points = reweight(job.runner, job.scratch, job.points, job.pieces, job.target, inverse, arguments)
     rider = Spreader(resolution.lattice, job.runner.memory) if resolution else None
     survey = survey_points(job.runner, points, job.settings.n_modes, rider)
     return replace(job, points=points, survey=survey, untargeted=job)

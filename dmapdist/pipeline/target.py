@@ -74,9 +74,14 @@ class _Exponential:
 
 
 def reweight(
-    runner: Runner, scratch: Scratch, points: Points, target: Target, inverse: LogInverseDensity, arguments: list[tuple]
+    runner: Runner,
+    scratch: Scratch,
+    points: Points,
+    pieces: list[slice],
+    target: Target,
+    inverse: LogInverseDensity,
+    arguments: list[tuple],
 ) -> Points:
-    pieces = points.pieces(runner.threads)
     logs = StagedArray(scratch, "log-weights", (points.count,), np.dtype(np.float64), pieces[0].stop)
     calls = [(points, piece, target, logs, inverse, *more) for piece, more in zip(pieces, arguments, strict=True)]
     largest = max(runner.run(_write_logs, calls))

@@ -120,7 +120,7 @@ def lowest_modes(
             unsettled = basis.pointwise_residuals(n_modes) > allowed_pointwise
             settled = not unsettled.any()
             unconverged = unsettled & (wanted > max(4 * precision, 1e-13)) & (len(history) < max_products)
-        if stalled and precision > 1e-10 and wanted.max() < 16 * precision:
+        if stalled and precision > 1e-10 and wanted.max() < 64 * precision:
             unconverged[:] = settled = False
         if not unconverged.any():
             break

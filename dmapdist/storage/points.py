@@ -17,6 +17,7 @@ from dmapdist.storage.views import Delayed
 
 _PIECE_ROWS = 2**19
 _PIECE_BYTES = 2**25
+_MOST_READS = 4
 
 
 @dataclass(frozen=True)
@@ -76,9 +77,12 @@ class Points:
         return np.dtype(np.float32 if np.can_cast(self.values.dtype, np.float32) else np.float64)
 
     def pieces(self, at_least: int = 1) -> list[slice]:
-        """Equal ranges of whole chunks, each a good size for one task."""
+        """Equal ranges, each a good size for one task. They are whole chunks unless those are few and huge."""
         rows = min(_PIECE_ROWS, _PIECE_BYTES // (self.features * 8), max(-(-self.count // at_least), 2**14))
         rows = max(round(rows / self.chunk_rows), 1) * self.chunk_rows
+        if rows > 2 * _PIECE_ROWS and (parts := at_least * rows // self.count) > 1:
+            # Decoding a huge chunk a few times costs less than leaving threads idle.
+            rows = -(-rows // min(parts, _MOST_READS) // _PIECE_ROWS) * _PIECE_ROWS
         return [slice(start, min(start + rows, self.count)) for start in range(0, self.count, rows)]
 
     def resolved(self, run: Run = run_here) -> "Points":
