@@ -27,6 +27,7 @@ from dmapdist.jobs import Job, plan_job
 SIZES = [int(float(size)) for size in os.environ.get("DMAPDIST_SIZES", "1e3,1e5,1e7").split(",")]
 _WANTED = re.compile(os.environ.get("DMAPDIST_JOBS", ""))
 _PEER_PATIENCE = 2.5
+_LIMIT = {"memory_limit": "18GB"}
 _COMMAND = [sys.executable, "-m", "dmapdist"]
 
 
@@ -109,10 +110,11 @@ def _fits() -> Iterator[Row]:
         earlier = None
         for count in sorted({min(size, case.most_samples) for size in SIZES}) if _WANTED.search(name) else ():
             with folder() as place:
-                path, settings = place / "in.npy", {"n_modes": case.n_modes}
+                path, settings = place / "in.npy", {"n_modes": case.n_modes, "resources": dmapdist.Resources(**_LIMIT)}
                 measure(lambda path=path, case=case, count=count: np.save(path, case.make(count, 0)))
                 stored = measure(partial(_fit, path, output=place / "out", overwrite=True, **settings))
-                planned = measure(partial(plan_job, Job(str(path), "unused", settings=settings))).value
+                job = Job(str(path), "unused", settings={"n_modes": case.n_modes}, resources=_LIMIT)
+                planned = measure(partial(plan_job, job)).value
                 used, others = stored.value, _other_methods(path, stored, place / "out", **settings)
                 report(
                     job=name, samples=count, how=f"{used['kernel']}/{used['method']}", stored_s=stored.seconds,
@@ -121,7 +123,7 @@ def _fits() -> Iterator[Row]:
                 )  # fmt: skip
                 # Peers work in memory, and at the largest size would take hours.
                 ours = stored if count > 10**5 else measure(partial(_fit, np.load(path), **settings))
-                if earlier and count > 10**6 and ours.seconds > 15:
+                if earlier and count > 10**5 and ours.seconds > 15:
                     seconds = earlier.theirs.seconds * count / earlier.samples
                     yield Row(name, count, ours, f"{earlier.beside}, scaled,", earlier.theirs._replace(seconds=seconds))
                 else:
@@ -149,8 +151,8 @@ def _fastest_peer(path: Path, case: Case, ours: float) -> tuple[str, Measured]:
         return not any("not reaching the requested tolerance" in str(warning.message) for warning in caught)
 
     shape, runs = np.load(path, "r").shape, {}
-    limit = max(_PEER_PATIENCE * ours, 20 if shape[0] <= 10**5 else 0)
-    for solver in ("amg", "arpack") if shape[0] <= 10**5 else ("amg",):
+    limit = max(_PEER_PATIENCE * ours, 12 if shape[0] <= 10**5 else 0)
+    for solver in ("amg", "arpack") if shape[0] <= 10**5 and (shape[1] <= 3 or shape[0] < 10**5) else ("amg",):
         with suppress(Exception):  # LOBPCG breaks down on some inputs
             run = measure(partial(embed, solver), limit, partial(embed, solver, 300))
             runs[solver.upper() + "*" * (run.value is False)], limit = run, min(limit, max(run.seconds, 2))

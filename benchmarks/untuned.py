@@ -55,7 +55,7 @@ def square(count: int, seed: int) -> np.ndarray:
 
 CASES = {
     "heavy tails": Case(heavy_tails),
-    "unequal clusters": Case(unequal_clusters),
+    "unequal clusters": Case(unequal_clusters, most_samples=10**6),
     "time-ordered": Case(random_walk),
     "sorted": Case(sorted_roll),
     "1 feature": Case(lognormal),

@@ -3,14 +3,16 @@
 import json
 import logging
 from collections import Counter
+from dataclasses import replace
 
 import numpy as np
 import pytest
 import zarr
 from reference import box, check_against_dense, circle
 
-from dmapdist import ConvergenceError, SettingsError, diffusion_map
+from dmapdist import ConvergenceError, ResourceError, SettingsError, diffusion_map
 from dmapdist.cli import main
+from dmapdist.jobs import Job, plan_job
 from dmapdist.operators import grid
 from dmapdist.pipeline import grid_fit
 from dmapdist.storage.points import Points
@@ -86,3 +88,12 @@ def test_plan_prints_the_choice_and_writes_nothing(tmp_path, capsys):
     assert main(["plan", source, output, "--memory-limit", "1MB"]) == 65
     assert "needs about" in capsys.readouterr().err
     assert [path.name for path in tmp_path.iterdir()] == ["in.zarr"]
+
+
+def test_plan_foresees_the_grid_that_heavy_tails_need(tmp_path):
+    """Most occupied cells hold samples that the survey never sees."""
+    np.save(tmp_path / "in.npy", np.random.default_rng(0).standard_t(2.5, (2_000_000, 3)))
+    job = Job(str(tmp_path / "in.npy"), "unused", resources={"memory_limit": "8GB"})
+    assert plan_job(job)["kernel"] == "adaptive"
+    with pytest.raises(ResourceError):
+        plan_job(replace(job, settings={"method": "grid"}))

@@ -239,10 +239,18 @@ def grid_memory(nodes: float, sites: float, n_modes: int) -> float:
 
 
 def _occupied_boxes(job: Job, points: Array, side: float) -> float:
-    """Among all samples, from the boxes that the sample hit once and twice (Chao's estimate)."""
+    """Among all samples, from the boxes that the sample hit once, twice and three times."""
     cells = (
         np.clip(np.floor(points / side), -1e15, 1e15) @ np.array([1.0, math.pi * 1e3, math.e * 1e6])[: points.shape[1]]
     )
     hits = np.unique(cells, return_counts=True)[1]
-    once, twice, share = np.count_nonzero(hits == 1), np.count_nonzero(hits == 2), job.survey.sampled_share
-    return len(hits) + (once**2 / (2 * twice + once * share / (1 - share)) if once and share < 1 else 0)
+    once, twice, thrice = np.bincount(hits, minlength=4)[1:4]
+    if not once or job.survey.sampled_share == 1:
+        return len(hits)
+    # The boxes' rates are taken as gamma-distributed, which spans even filling (no spread) and power-law tails.
+    first, second = 2 * max(twice, 0.5) / once, 3 * thrice / max(twice, 1)
+    spread = float(
+        np.clip(second - first - second / math.sqrt(thrice + 1), 1e-3 * first, min(max(1, 1e-3 * first), 10 * first))
+    )
+    shape, unseen = first / spread - 1 or 1e-6, 1 / job.survey.sampled_share - 1
+    return len(hits) + once / (shape * spread) * -math.expm1(-shape * math.log1p(spread * unseen))

@@ -59,10 +59,16 @@ class _Solver:
         self.runner, self.strays = job.runner, Strays(job, self.kernel.epsilon)
         bricks = spread_job(job, resolution)
         with stage("assemble") as progress:
-            nodes = self.runner.fetch(_count_nodes, resolution, bricks)
-            cost._replace(memory=max(cost.memory, grid_memory(nodes, 0, job.settings.n_modes))).require(job.runner)
+
+            def require_memory(nodes: float, sites: float) -> None:
+                cost._replace(memory=max(cost.memory, grid_memory(nodes, sites, job.settings.n_modes))).require(
+                    job.runner
+                )
+
+            require_memory(self.runner.fetch(_count_nodes, resolution, bricks), 0)
             self.grid = self.runner.task(build_grid, resolution, bricks)
-            progress.status = "{:,} nodes, {:,} sites".format(*self.runner.fetch(_sizes, self.grid))
+            require_memory(*(sizes := self.runner.fetch(_sizes, self.grid)))
+            progress.status = "{:,} nodes, {:,} sites".format(*sizes)
         nothing = np.zeros(0)
         self.suspects = Suspects(np.zeros(0, np.int64), np.zeros((0, job.points.features)), nothing, nothing, nothing)
         """All found so far, with their weights as given."""

@@ -19,6 +19,8 @@ GRID_DIMENSIONS = 3
 _MOST_GAUSSIAN_DIMENSIONS = 4.5
 # The Gaussian's cost is fair up to this many seconds on one core, plus this multiple of the adaptive kernel's.
 _FAIR_SECONDS, _FAIR_MULTIPLE = 10.0, 5.0
+# A grid lives on one worker, so it must not be much larger than the adaptive kernel's solve.
+_FAIR_BYTES, _FAIR_BYTES_PER_SAMPLE = 4e9, 500
 
 
 @dataclass(frozen=True)
@@ -71,7 +73,8 @@ def gaussian_work(job: Job, epsilon: float) -> float:
     """Seconds on one core, by the grid or blocks or, if those are dear, by landmarks."""
     work, axes = costs.blocks_work(job, epsilon)[1], job.survey.varying
     if len(axes) <= GRID_DIMENSIONS:
-        return min(work, costs.grid_cost(job, Resolution(Gaussian(epsilon, job.period), axes, job.settings.tol)).work)
+        grid = costs.grid_cost(job, Resolution(Gaussian(epsilon, job.period), axes, job.settings.tol))
+        return min(work, grid.work) if grid.memory <= _FAIR_BYTES + _FAIR_BYTES_PER_SAMPLE * job.survey.count else work
     return min(work, costs.landmarks_cost(job, epsilon).work) if work > fair_work(job) / 3 else work
 
 
