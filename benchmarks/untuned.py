@@ -54,7 +54,7 @@ def square(count: int, seed: int) -> np.ndarray:
 
 
 CASES = {
-    "heavy tails": Case(heavy_tails),
+    "heavy tails": Case(heavy_tails, most_samples=10**6),
     "unequal clusters": Case(unequal_clusters, most_samples=10**6),
     "time-ordered": Case(random_walk),
     "sorted": Case(sorted_roll),
