@@ -71,12 +71,11 @@ def _lists(queries: Array, centres: Array, scale: float, most: int, reach: Array
     for first in range(0, tiles, 256):
         origin = np.median(middles[first : first + 256], axis=0)
         some, others = scale * (middles[first : first + 256] - origin), scale * (centres - origin)
-        pool = np.arange(len(centres), dtype=np.int32)
+        pool: Array = np.arange(len(centres), dtype=np.int32)
         if reach is not None and len(centres) > 32 * most:
             # Or the work would grow as the square of the number of cells.
-            pool = np.unique(np.argpartition(_squared_distances(some[::8], others), 3 * most)[:, : 3 * most]).astype(
-                np.int32
-            )
+            nearest = np.argpartition(_squared_distances(some[::8], others), 3 * most)[:, : 3 * most]
+            pool = np.unique(nearest).astype(np.int32)
         apart = _squared_distances(some, others[pool])
         for tile, row in enumerate(apart, first):
             rows, middle = slice(tile * TILE, min((tile + 1) * TILE, len(queries))), middles[tile]

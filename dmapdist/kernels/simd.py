@@ -179,7 +179,7 @@ multiply_4x2, multiply_8x1 = _block_product(4, 2), _block_product(8, 1)
 add_product_4x2 = _block_product(4, 2, adds=True)
 multiply_1x1, multiply_1x2, multiply_1x4 = _block_product(1, 1), _block_product(1, 2), _block_product(1, 4)
 sum_rows_2, sum_rows_4, sum_rows_6 = _row_sum(2), _row_sum(4), _row_sum(6)
-add_outer_2, add_outer_4 = _outer_update(2), _outer_update(4)
+add_outer_1, add_outer_2, add_outer_4 = _outer_update(1), _outer_update(2), _outer_update(4)
 
 
 @helper

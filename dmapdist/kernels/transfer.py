@@ -9,10 +9,19 @@ from dmapdist.arrays import Array
 from dmapdist.kernels.jit import jit
 from dmapdist.kernels.lattice import label_rows
 from dmapdist.kernels.sharing import in_shares
-from dmapdist.kernels.simd import add_outer_2, add_outer_4, aligned, multiply_1x2, multiply_1x4
+from dmapdist.kernels.simd import (
+    VECTOR_BYTES,
+    add_outer_1,
+    add_outer_2,
+    add_outer_4,
+    aligned,
+    multiply_1x1,
+    multiply_1x2,
+    multiply_1x4,
+)
 
-PANEL = 16
-"""Blocks go through a transfer this many columns at a time."""
+_PANELS = (1, 8, 16)
+"""Blocks go through a transfer in panels of these widths."""
 
 Stencil = Callable[[Array], tuple[Array, Array]]
 """From coordinates along one axis to the first target coordinate of each, and the taps from there on."""
@@ -59,7 +68,7 @@ class Transfer(NamedTuple):
     """Of the targets."""
 
     def forward(self, values: Array) -> Array:
-        """From sources to targets, for one column or ``PANEL`` of them."""
+        """From sources to targets, for one panel of columns."""
         for step in self.steps:
             values = step.forward(values)
         return values
@@ -83,12 +92,12 @@ class Transfer(NamedTuple):
 
 def by_panels(function: Callable[[Array], Array], block: Array) -> Array:
     """Apply a map built from transfers to a block of any width."""
-    width = block.shape[1]
-    if width in (1, PANEL):
-        return function(np.ascontiguousarray(block))
-    panels = [block[:, start : start + PANEL] for start in range(0, width, PANEL)]
-    padded = (np.ascontiguousarray(np.pad(panel, [(0, 0), (0, PANEL - panel.shape[1])])) for panel in panels)
-    return np.hstack([function(full)[:, : panel.shape[1]] for full, panel in zip(padded, panels, strict=True)])
+    width, widest = block.shape[1], _PANELS[-1]
+    if width > widest:
+        return np.hstack([by_panels(function, block[:, start : start + widest]) for start in range(0, width, widest)])
+    spare = min(panel for panel in _PANELS if panel >= width) - width
+    padded = np.ascontiguousarray(np.pad(block, [(0, 0), (0, spare)]) if spare else block)
+    return np.ascontiguousarray(function(padded)[:, :width])
 
 
 def build_transfer(coordinates: Array, stencils: dict[int, Stencil]) -> Transfer:
@@ -131,6 +140,7 @@ def cover(coordinates: Array, axis: int, starts: Array, length: int) -> tuple[Ar
 def _scatter(first: Array, kinds: Array, taps: Array, source: Array, offset: int, target: Array) -> None:
     """``target`` holds the rows from ``offset`` on, so that threads can share the targets."""
     length, flat, all_taps = taps.shape[1], target.reshape(target.size), taps.reshape(taps.size)
+    width, vectors = source.shape[1], source.shape[1] * source.itemsize // VECTOR_BYTES
     for i in range(len(flat)):
         flat[i] = 0.0
     for i in range(len(first)):
@@ -139,26 +149,30 @@ def _scatter(first: Array, kinds: Array, taps: Array, source: Array, offset: int
         if count <= 0:
             continue
         tap = np.int64(kinds[i]) * length + start - (first[i] - offset)
-        if source.shape[1] != PANEL:
+        if width == 1:
             for j in range(count):
                 flat[np.uint64(start + j)] += all_taps[np.uint64(tap + j)] * source[i, 0]
-        elif source.itemsize == 4:
-            add_outer_2(target, (start * PANEL, PANEL), taps, (tap, 1), source, (i * PANEL, 0), count)
+        elif vectors == 1:
+            add_outer_1(target, (start * width, width), taps, (tap, 1), source, (i * width, 0), count)
+        elif vectors == 2:
+            add_outer_2(target, (start * width, width), taps, (tap, 1), source, (i * width, 0), count)
         else:
-            add_outer_4(target, (start * PANEL, PANEL), taps, (tap, 1), source, (i * PANEL, 0), count)
+            add_outer_4(target, (start * width, width), taps, (tap, 1), source, (i * width, 0), count)
 
 
 @jit
 def _gather(first: Array, kinds: Array, taps: Array, source: Array, target: Array) -> None:
-    length = taps.shape[1]
+    length, width, vectors = taps.shape[1], source.shape[1], source.shape[1] * source.itemsize // VECTOR_BYTES
     for i in range(len(first)):
         start, kind = np.int64(first[i]), np.int64(kinds[i])
-        if source.shape[1] != PANEL:
+        if width == 1:
             total = 0.0
             for tap in range(length):
                 total += taps[np.uint64(kind), tap] * source[np.uint64(start + tap), 0]
             target[i, 0] = total
-        elif source.itemsize == 4:
-            multiply_1x2(target, (i * PANEL, 0), taps, (kind * length, 0, 1), source, (start * PANEL, PANEL), length)
+        elif vectors == 1:
+            multiply_1x1(target, (i * width, 0), taps, (kind * length, 0, 1), source, (start * width, width), length)
+        elif vectors == 2:
+            multiply_1x2(target, (i * width, 0), taps, (kind * length, 0, 1), source, (start * width, width), length)
         else:
-            multiply_1x4(target, (i * PANEL, 0), taps, (kind * length, 0, 1), source, (start * PANEL, PANEL), length)
+            multiply_1x4(target, (i * width, 0), taps, (kind * length, 0, 1), source, (start * width, width), length)
