@@ -7,6 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from reference import box, kernel_matrix
 
+from dmapdist.solvers.graph_modes import graph_modes
 from dmapdist.solvers.lanczos import Eigenproblem, Targets, lowest_modes
 from dmapdist.solvers.multigrid import build_multigrid, laplacian
 from dmapdist.solvers.sinkhorn import normalise
@@ -55,3 +56,13 @@ def test_multigrid_contracts_the_error(side):
     matrix, exact = laplacian(flows, shift), np.cumsum(np.random.default_rng(0).normal(size=(side**2, 2)), axis=0)
     error = exact - build_multigrid(flows, shift).solve(matrix @ exact)
     assert np.sum(error * (matrix @ error)) < 0.2 * np.sum(exact * (matrix @ exact))
+
+
+def test_rough_modes_find_a_small_gap_below_a_narrow_spectrum():
+    halves = [scipy.sparse.random_array((600, 600), density=0.1, rng=seed) for seed in (0, 1)]
+    flows = scipy.sparse.block_diag(halves, "lil")
+    flows[:20, -20:] = 0.1
+    flows = scipy.sparse.csr_array(flows + flows.T + 60 * scipy.sparse.eye_array(1200))
+    roots = np.sqrt(flows.sum(axis=1))
+    exact = 1 - np.linalg.eigvalsh(flows.toarray() / np.outer(roots, roots))[-2]
+    assert exact <= graph_modes(flows, 1).gaps[0] < 2 * exact

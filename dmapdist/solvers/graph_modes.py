@@ -8,7 +8,7 @@ from scipy.sparse import csr_array, diags_array
 
 from dmapdist.arrays import Array
 from dmapdist.kernels.graph import compact, multiply
-from dmapdist.solvers.lanczos import Eigenproblem, Targets, lowest_modes
+from dmapdist.solvers.lanczos import Eigenproblem, Targets, block_width, lowest_modes
 from dmapdist.solvers.multigrid import Multigrid, build_multigrid, laplacian, without_diagonal
 from dmapdist.solvers.space import InMemory
 
@@ -33,10 +33,15 @@ def graph_modes(flows: csr_array, n_modes: int) -> GraphModes:
     side = diags_array(1 / root[:, 0])
     matrix = compact(side @ laplacian(flows, np.zeros_like(stationary)) @ side)
     inverse = build_multigrid(flows, 1e-9 * stationary)
-    problem = Eigenproblem(
-        InMemory(), partial(multiply, matrix), root, lambda residual: root * inverse.solve(root * residual)
-    )
-    modes = lowest_modes(problem, n_modes, _rough_targets, max_products=200, seed=0, basis_blocks=3)
+
+    def precondition(block: Array) -> Array:
+        return root * inverse.solve(root * block)
+
+    # Where most eigenvalues lie close together, plain noise would pass for rough modes at the first step.
+    noise = np.random.default_rng(0).normal(size=(len(root), block_width(n_modes)))
+    start = precondition(noise - root * (root.T @ noise))
+    problem = Eigenproblem(InMemory(), partial(multiply, matrix), root, precondition)
+    modes = lowest_modes(problem, n_modes, _rough_targets, max_products=200, seed=0, start=start, basis_blocks=3)
     inverse = build_multigrid(flows, max(0.05 * modes.gaps.max(), 1e-9) * stationary)
     return GraphModes(modes.gaps, modes.vectors / root, stationary[:, None], inverse)
 
