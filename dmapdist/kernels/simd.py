@@ -7,7 +7,7 @@ import math
 from typing import Any
 
 import numpy as np
-from llvmlite import ir
+from llvmlite import binding, ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
@@ -16,6 +16,8 @@ from dmapdist.arrays import Array
 from dmapdist.kernels.jit import helper
 
 VECTOR_BYTES = 32
+# Eight running sums keep the multipliers busy. With AVX-512, a row of two vectors is a single one.
+_ROWS = 8 if binding.get_host_cpu_features().get("avx512f") else 4
 
 
 def aligned(shape: tuple[int, ...], dtype: Any = np.float64, make: Any = np.zeros) -> Array:
@@ -48,12 +50,15 @@ def _exp2(_context: Any, x: Any) -> Any:
 
 
 class _Memory:
-    """An array's data as flat memory, while code is generated."""
+    """An array's data as flat memory, in rows of so many vectors, while code is generated."""
 
-    def __init__(self, context: Any, builder: Any, array_type: Any, array: Any) -> None:
+    def __init__(self, context: Any, builder: Any, array_type: Any, array: Any, vectors: int) -> None:
         self.builder, self.size = builder, array_type.dtype.bitwidth // 8
         self.data = context.make_array(array_type)(context, builder, array).data
-        self.vector = ir.VectorType(context.get_value_type(array_type.dtype), VECTOR_BYTES // self.size)
+        # Vectors go in pairs, which LLVM splits again where registers are narrow.
+        joined = math.gcd(vectors, 2)
+        self.vector = ir.VectorType(context.get_value_type(array_type.dtype), joined * VECTOR_BYTES // self.size)
+        self.count = vectors // joined
 
     def element(self, place: Any, *steps: Any) -> Any:
         """The address at ``place``, a tuple of an offset and a stride for each step."""
@@ -63,8 +68,8 @@ class _Memory:
             offset = self.builder.add(offset, self.builder.mul(step, stride))
         return self.builder.gep(self.data, [offset])
 
-    def load(self, address: Any, vectors: int) -> list[Any]:
-        return [self.builder.load(self._vector_at(address, j), align=self.size) for j in range(vectors)]
+    def load(self, address: Any) -> list[Any]:
+        return [self.builder.load(self._vector_at(address, j), align=self.size) for j in range(self.count)]
 
     def store(self, address: Any, values: list[Any]) -> None:
         for j, value in enumerate(values):
@@ -86,10 +91,10 @@ class _Memory:
 class _Sums:
     """Running sums, which LLVM keeps in registers."""
 
-    def __init__(self, memory: _Memory, vectors: int, start: Any = None) -> None:
+    def __init__(self, memory: _Memory, start: Any = None) -> None:
         """They begin as the values at the address ``start``, or as zeros."""
         self.memory, self.builder = memory, memory.builder
-        first = [memory.vector(None)] * vectors if start is None else memory.load(start, vectors)
+        first = [memory.vector(None)] * memory.count if start is None else memory.load(start)
         self.slots = [cgutils.alloca_once_value(self.builder, value) for value in first]
 
     @property
@@ -101,10 +106,10 @@ class _Sums:
             self.builder.store(total, slot)
 
 
-def _operands(context: Any, builder: Any, signature: Any, arguments: Any) -> list[Any]:
+def _operands(context: Any, builder: Any, signature: Any, arguments: Any, vectors: int) -> list[Any]:
     """The arguments, with each array as ``_Memory``."""
     return [
-        _Memory(context, builder, kind, value) if isinstance(kind, types.Array) else value
+        _Memory(context, builder, kind, value, vectors) if isinstance(kind, types.Array) else value
         for kind, value in zip(signature.args, arguments, strict=True)
     ]
 
@@ -118,10 +123,10 @@ def _block_product(height: int, vectors: int, adds: bool = False) -> Any:
         """c[i, :] = Σ_k a[i, k] b[k, :], for ``height`` rows of ``vectors`` machine vectors; with ``adds``, +=."""
 
         def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-            c, c_at, a, a_at, b, b_at, depth = _operands(context, builder, signature, arguments)
-            rows = [_Sums(c, vectors, c.element(c_at, i) if adds else None) for i in range(height)]
+            c, c_at, a, a_at, b, b_at, depth = _operands(context, builder, signature, arguments, vectors)
+            rows = [_Sums(c, c.element(c_at, i) if adds else None) for i in range(height)]
             with cgutils.for_range(builder, depth) as loop:
-                right = b.load(b.element(b_at, loop.index), vectors)
+                right = b.load(b.element(b_at, loop.index))
                 for i, row in enumerate(rows):
                     row.add(a.element(a_at, i, loop.index), right)
             for i, row in enumerate(rows):
@@ -140,13 +145,13 @@ def _row_sum(vectors: int) -> Any:
         signed = index.dtype.signed
 
         def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-            c, c_at, a, index, at, b, b_at, depth = _operands(context, builder, signature, arguments)
-            sums = _Sums(c, vectors)
+            c, c_at, a, index, at, b, b_at, depth = _operands(context, builder, signature, arguments, vectors)
+            sums = _Sums(c)
             with cgutils.for_range(builder, depth) as loop:
                 row = (builder.sext if signed else builder.zext)(
                     builder.load(index.element(at, loop.index)), depth.type
                 )
-                sums.add(a.element(at, loop.index), b.load(b.element(b_at, row), vectors))
+                sums.add(a.element(at, loop.index), b.load(b.element(b_at, row)))
             c.store(c.element(c_at, 0), sums.values)
             return context.get_dummy_value()
 
@@ -161,11 +166,11 @@ def _outer_update(vectors: int) -> Any:
         """c[k, :] += a[k] b[0, :]."""
 
         def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-            c, c_at, a, a_at, b, b_at, depth = _operands(context, builder, signature, arguments)
-            row = b.load(b.element(b_at, 0), vectors)
+            c, c_at, a, a_at, b, b_at, depth = _operands(context, builder, signature, arguments, vectors)
+            row = b.load(b.element(b_at, 0))
             with cgutils.for_range(builder, depth) as loop:
                 target = c.element(c_at, loop.index)
-                c.store(target, c.add_products(c.load(target, vectors), a.element(a_at, loop.index), row))
+                c.store(target, c.add_products(c.load(target), a.element(a_at, loop.index), row))
             return context.get_dummy_value()
 
         return types.void(c, _PAIR, a, _PAIR, b, _PAIR, types.intp), generate
@@ -175,8 +180,8 @@ def _outer_update(vectors: int) -> Any:
 
 # Each array comes with (offset, a stride for each of its loop indices), in elements. Nothing is bounds-checked.
 exp2: Any = _exp2
-multiply_4x2, multiply_8x1 = _block_product(4, 2), _block_product(8, 1)
-add_product_4x2 = _block_product(4, 2, adds=True)
+_multiply_rows, _add_to_rows = _block_product(_ROWS, 2), _block_product(_ROWS, 2, adds=True)
+_multiply_8x1, add_product_4x2 = _block_product(8, 1), _block_product(4, 2, adds=True)
 multiply_1x1, multiply_1x2, multiply_1x4 = _block_product(1, 1), _block_product(1, 2), _block_product(1, 4)
 sum_rows_2, sum_rows_4, sum_rows_6 = _row_sum(2), _row_sum(4), _row_sum(6)
 add_outer_1, add_outer_2, add_outer_4 = _outer_update(1), _outer_update(2), _outer_update(4)
@@ -191,12 +196,12 @@ def multiply(c: Array, a: Array, row_stride: int, depth_stride: int, b: Array, h
     step = depth if depth <= 256 else 48
     for k in range(0, depth, step):
         for j in range(0, paired, 2 * lanes):
-            for i in range(0, height, 4):
+            for i in range(0, height, _ROWS):
                 c_at, a_at = (i * width + j, width), (i * row_stride + k * depth_stride, row_stride, depth_stride)
                 if k == 0:
-                    multiply_4x2(c, c_at, a, a_at, b, (j, width), step)
+                    _multiply_rows(c, c_at, a, a_at, b, (j, width), step)
                 else:
-                    add_product_4x2(c, c_at, a, a_at, b, (k * width + j, width), min(step, depth - k))
+                    _add_to_rows(c, c_at, a, a_at, b, (k * width + j, width), min(step, depth - k))
     for i in range(0, height if paired < width else 0, 8):
         at = (i * row_stride, row_stride, depth_stride)
-        multiply_8x1(c, (i * width + paired, width), a, at, b, (paired, width), depth)
+        _multiply_8x1(c, (i * width + paired, width), a, at, b, (paired, width), depth)
