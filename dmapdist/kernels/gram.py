@@ -1,5 +1,7 @@
 """Inner products of very long rows, and coordinates that have the same ones."""
 
+from collections.abc import Iterable
+
 import numpy as np
 from scipy.linalg import lapack
 
@@ -8,27 +10,29 @@ from dmapdist.arrays import Array
 _BAND = 1024
 
 
-def empty_bands(count: int) -> list[Array]:
-    """The upper triangle of a Gram matrix, as bands of rows."""
-    return [np.zeros((min(_BAND, count - start), count - start)) for start in range(0, count, _BAND)]
-
-
-def add_columns(bands: list[Array], slab: Array) -> None:
-    """Add the inner products over some columns, which are overwritten.
+def inner_product_bands(slabs: Iterable[Array], count: int, dtype: np.dtype) -> list[Array]:
+    """The upper triangle of a Gram matrix, as bands of rows, from slabs of columns, which are overwritten.
 
     Centring keeps an offset from costing digits, and adding slabs up in float64 keeps their number from doing so.
     """
-    slab -= slab.mean(axis=0, dtype=np.float64).astype(slab.dtype)
-    size = float(max(slab.max(), -slab.min()))
-    if size == 0:
-        return
-    scale = 1.0 if 1e-9 < size < 1e9 else size
-    if scale != 1:
-        slab /= scale
-    for start, band in zip(range(0, len(slab), _BAND), bands, strict=True):
-        rows, height = slab[start : start + _BAND], len(band)
-        for target, product in ((band[:, :height], rows @ rows.T), (band[:, height:], rows @ slab[start + height :].T)):
-            target += product if scale == 1 else product * np.float64(scale) ** 2
+    starts = range(0, count, _BAND)
+    bands = [np.zeros((min(_BAND, count - start), count - start)) for start in starts]
+    # Fresh memory for each product would cost a tenth as much again in page faults.
+    work = np.empty(bands[0].size, dtype)
+    for slab in slabs:
+        slab -= slab.mean(axis=0, dtype=np.float64).astype(dtype)
+        size = float(max(slab.max(initial=0), -slab.min(initial=0)))
+        if size == 0:
+            continue
+        scale = 1.0 if 1e-9 < size < 1e9 else size
+        if scale != 1:
+            slab /= scale
+        for start, band in zip(starts, bands, strict=True):
+            rows, height = slab[start : start + _BAND], len(band)
+            for target, others in ((band[:, :height], rows), (band[:, height:], slab[start + height :])):
+                product = np.matmul(rows, others.T, out=work[: target.size].reshape(target.shape))
+                target += product if scale == 1 else product * np.float64(scale) ** 2
+    return bands
 
 
 def upper_triangle(parts: list[list[Array]]) -> Array:

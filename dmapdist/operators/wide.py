@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from dmapdist.arrays import Array, check_finite
-from dmapdist.kernels.gram import add_columns, coordinates, empty_bands, upper_triangle, with_delays
+from dmapdist.kernels.gram import coordinates, inner_product_bands, upper_triangle, with_delays
 from dmapdist.operators.runner import Runner
 from dmapdist.operators.staging import StagedArray, stage_array, stage_whole
 from dmapdist.progress import stage
@@ -89,7 +89,7 @@ def keep_distances(points: Points, runner: Runner, scratch: Scratch, tol: float)
         else:
             slabs = _restage(field, regions, columns, runner, scratch)
         runs = [slabs[worker :: runner.threads] for worker in range(min(runner.threads, len(slabs)))]
-        parts = runner.map(_accumulate, [(_Slabs(run), count) for run in runs])
+        parts = runner.map(_accumulate, [(_Slabs(run), count, dtype) for run in runs])
         delayed = points.delayed
         delays = (delayed.delays, delayed.lag, delayed.source_rows(slice(None))) if delayed else None
         solved = runner.task(_store_coordinates, parts, delays, dtype, scratch)
@@ -165,12 +165,8 @@ def _join(scratch: Scratch, number: int, pieces: list[slice], first: int, width:
     return np.concatenate(parts).reshape(-1, width)
 
 
-def _accumulate(slabs: _Slabs, count: int) -> list[Array]:
-    bands = empty_bands(count)
-    for read, *arguments in slabs.calls:
-        if (slab := read(*arguments)).size:
-            add_columns(bands, slab)
-    return bands
+def _accumulate(slabs: _Slabs, count: int, dtype: np.dtype) -> list[Array]:
+    return inner_product_bands((read(*arguments) for read, *arguments in slabs.calls), count, dtype)
 
 
 def _store_coordinates(

@@ -44,7 +44,10 @@ class GaussianRounds(Rounds):
 
     def solve_pilot(self, weights: Parts) -> Pilot | None:
         job, layout, settings = self.job, self.layout, self.job.settings
-        if job.survey.count <= _FEW_SAMPLES and job.profile.last_gap(self.epsilon, settings.n_modes) > 2 * SMALL_GAP:
+        if (
+            job.survey.count <= max(_FEW_SAMPLES, 2 * job.points.features)
+            and job.profile.last_gap(self.epsilon, settings.n_modes) > 2 * SMALL_GAP
+        ):
             return None  # it would cost more than the products that it saves
         with stage("pilot"):
             pilot = solve_pilot(

@@ -66,7 +66,7 @@ class Settings:
         given = [period or 0.0 for period in self._given_periods()]
         if np.ndim(np.asarray(self.period, object)) and len(given) != features:
             raise SettingsError(f"period has {len(given)} entries, but the points have {features} features.")
-        return np.resize(np.array(given, np.float64), features)
+        return np.full(features, given, np.float64)
 
     def _given_periods(self) -> list[Any]:
         return list(np.asarray(self.period, object).reshape(-1))
