@@ -82,6 +82,8 @@ class _Solver:
 
     def solve(self) -> None:
         job, settings, strays = self.job, self.job.settings, self.strays
+        # Once strays have taken a mode, more usually follow, and finding them needs less accuracy.
+        peeling = False
         while True:
             with stage("sinkhorn" if settings.alpha is None else "normalise") as progress:
                 gone = np.isin(self.suspects.rows, strays.rows)
@@ -99,7 +101,7 @@ class _Solver:
                 continue
             with stage("lanczos") as progress:
                 self.modes = self.runner.task(
-                    diagonalise_grid, self.grid, self.normalised, settings, self.modes, job.runner.memory
+                    diagonalise_grid, self.grid, self.normalised, settings, self.modes, job.runner.memory, not peeling
                 )
                 self.gaps, self.residuals, self.next_gap, history = self.runner.fetch(_describe_modes, self.modes)
                 self.lanczos_residuals += history
@@ -116,9 +118,12 @@ class _Solver:
                 * np.abs(vectors)
             )
             columns = (np.broadcast_to(field[:, None], shares.shape) for field in (suspects.rows, suspects.weights))
-            if not strays.remove_holders(Holders(shares, *columns), self.gaps):
+            found = strays.remove_holders(Holders(shares, *columns), self.gaps)
+            if found:
+                strays.remove_detached(gaussian_links(self.kernel), suspects)
+            elif not peeling:
                 return
-            strays.remove_detached(gaussian_links(self.kernel), suspects)
+            peeling = found
 
     def finish(self) -> Fit:
         job, survey, tol = self.job, self.job.survey, self.job.settings.tol

@@ -62,18 +62,18 @@ def normalise_grid(
 
 
 def diagonalise_grid(
-    grid: Grid, normalised: Normalised, settings: Settings, earlier: Modes | None, memory: float
+    grid: Grid, normalised: Normalised, settings: Settings, earlier: Modes | None, memory: float, pointwise: bool
 ) -> Modes:
+    """Without ``pointwise``, the modes may be far off at samples of tiny weight."""
     null, weighted = _null_vector(grid.factor, normalised), normalised.weights != 0
     pilot = _pilot(grid.resolution, grid.factor, null, settings.n_modes, memory)
     start, history = earlier.vectors if earlier else None, []
     single = pilot is not None and _float32_suffices(pilot.gaps / 2, settings.tol)
     while True:
         dtype = np.float32 if single else np.float64
-        problem = replace(
-            _eigenproblem(grid.factor, normalised, null.astype(dtype)),
-            at_samples=lambda block: grid.factor.to_nodes(block) * weighted,
-        )
+        problem = _eigenproblem(grid.factor, normalised, null.astype(dtype))
+        if pointwise:
+            problem = replace(problem, at_samples=lambda block: grid.factor.to_nodes(block) * weighted)
         if pilot:
             start = pilot.coarse.start(Parts([null**2]), dtype).handles[0] if start is None else start
             if pilot.gaps.max() <= SMALL_GAP:
@@ -155,7 +155,6 @@ def _float32_suffices(gaps: Array, tol: float) -> bool:
 def _solve(problem: Eigenproblem, settings: Settings, start: Array | None, noise: float = 1e-3) -> Modes:
     def targets(gaps: Array) -> Targets:
         allowed = lanczos_targets(gaps, settings.tol, problem.null.dtype.type)
-        # The second opinion is about eigenvalues only.
         return allowed if problem.at_samples else allowed._replace(pointwise=np.inf)
 
     return lowest_modes(

@@ -124,7 +124,7 @@ class Strays:
         needed[np.minimum(shares.clip(min=0).sum(axis=0), -shares.clip(max=0).sum(axis=0)) > _MINORITY] = self.size
         # Any group that is left less often than the fastest mode decays would take a mode next. If every
         # mode is stray, the real ones lie well above.
-        self._escape_below = gaps.max() * (10 if (needed < self.size).all() and gaps.max() < 0.01 else 1)
+        escape_below = gaps.max() * (10 if (needed < self.size).all() and gaps.max() < 0.01 else 1)
 
         def chosen(size: int) -> tuple[Array, Array]:
             mask = (np.arange(len(shares))[:, None] < needed) & (needed < size) & (needed <= len(shares))
@@ -133,7 +133,7 @@ class Strays:
         if found := self._remove(chosen):
             self._spend(1)
             # Peeling a long tail a few samples at a time would take a solve for every few.
-            self._escape_below = min(self._escape_below * 2 ** max(self._solves - 3, 0), 0.5)
+            self._escape_below = min(escape_below * 2 ** max(self._solves - 3, 0), 0.5)
         return found
 
     def _spend(self, solves: int) -> None:
