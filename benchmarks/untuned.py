@@ -54,8 +54,8 @@ def square(count: int, seed: int) -> np.ndarray:
 
 
 CASES = {
-    "heavy tails": Case(heavy_tails, most_samples=10**6),
-    "unequal clusters": Case(unequal_clusters, most_samples=10**6),
+    "heavy tails": Case(heavy_tails),
+    "unequal clusters": Case(unequal_clusters),
     "time-ordered": Case(random_walk),
     "sorted": Case(sorted_roll),
     "1 feature": Case(lognormal),

@@ -47,5 +47,5 @@ def graph_modes(flows: csr_array, n_modes: int) -> GraphModes:
 
 
 def _rough_targets(gaps: Array) -> Targets:
-    allowed = np.full(len(gaps), max(0.6 * min(gaps.max(), 1 - gaps.max()), 1e-8))
+    allowed = np.full(len(gaps), max(0.4 * min(gaps.max(), 1 - gaps.max()), 1e-8))
     return Targets(allowed, allowed)
