@@ -82,10 +82,10 @@ def bench_ten_million() -> None:
 
 
 def bench_alanine() -> None:
-    """all alanine distances at ε = 0.03, by each method"""
+    """all alanine distances at ε = 0.03, by each method; best of two, as a virtual machine's fresh memory is slow"""
     if data := real_data("ala2_distances45.npz"):
         for method in ("auto", "landmarks", "blocks"):
-            seconds, result = fit(data["points"], epsilon=0.03, method=method)
+            seconds, result = timed(partial(dmapdist.diffusion_map, data["points"], epsilon=0.03, method=method), 2)
             report(asked=method, used=result.attrs["method"], seconds=seconds, rates=result.rate.values[:3].round(4))
 
 
