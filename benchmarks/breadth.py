@@ -27,7 +27,6 @@ from dmapdist.jobs import Job, plan_job
 SIZES = [int(float(size)) for size in os.environ.get("DMAPDIST_SIZES", "1e3,1e5,1e7").split(",")]
 _WANTED = re.compile(os.environ.get("DMAPDIST_JOBS", ""))
 _PEER_PATIENCE = 2.5
-_LIMIT = {"memory_limit": "18GB"}
 _COMMAND = [sys.executable, "-m", "dmapdist"]
 
 
@@ -110,10 +109,11 @@ def _fits() -> Iterator[Row]:
         earlier = None
         for count in sorted({min(size, case.most_samples) for size in SIZES}) if _WANTED.search(name) else ():
             with folder() as place:
-                path, settings = place / "in.npy", {"n_modes": case.n_modes, "resources": dmapdist.Resources(**_LIMIT)}
+                path, limit = place / "in.npy", {"memory_limit": case.memory_limit}
+                settings = {"n_modes": case.n_modes, "resources": dmapdist.Resources(**limit)}
                 measure(lambda path=path, case=case, count=count: np.save(path, case.make(count, 0)))
                 stored = measure(partial(_fit, path, output=place / "out", overwrite=True, **settings))
-                job = Job(str(path), "unused", settings={"n_modes": case.n_modes}, resources=_LIMIT)
+                job = Job(str(path), "unused", settings={"n_modes": case.n_modes}, resources=limit)
                 planned = measure(partial(plan_job, job)).value
                 used, others = stored.value, _other_methods(path, stored, place / "out", **settings)
                 report(

@@ -13,6 +13,7 @@ class Case(NamedTuple):
     """From a count and a seed."""
     n_modes: int = 10
     most_samples: int = 10**7
+    memory_limit: str = "18GB"
 
 
 def heavy_tails(count: int, seed: int) -> np.ndarray:
@@ -54,7 +55,7 @@ def square(count: int, seed: int) -> np.ndarray:
 
 
 CASES = {
-    "heavy tails": Case(heavy_tails),
+    "heavy tails": Case(heavy_tails, memory_limit="21GB"),
     "unequal clusters": Case(unequal_clusters),
     "time-ordered": Case(random_walk),
     "sorted": Case(sorted_roll),

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from reference import assert_matches_dense, box, check_against_dense, circle, dense_solve, even_circle, sphere
 from scipy.special import ive
 
-from dmapdist import Resources, diffusion_map
+from dmapdist import ResourceError, Resources, diffusion_map
 from dmapdist.pipeline.settings import METHODS
 
 every_method = pytest.mark.parametrize("method", [name for name in METHODS if name != "auto"])
@@ -67,6 +67,14 @@ def test_partitions_and_memory_do_not_matter(partitions, count, memory, tol):
     points = box(1500) @ np.linalg.qr(np.random.default_rng(0).normal(size=(12, 2)))[0].T
     resources = Resources(memory_limit=memory)
     check_against_dense(diffusion_map(points, epsilon=0.004, tol=tol, method="blocks", resources=resources), points)
+
+
+@pytest.mark.parametrize("settings", [{"kernel": "adaptive"}, {"method": "blocks", "epsilon": 1e-3}])
+def test_double_precision_keeps_to_the_memory_limit(settings):
+    settings = settings | {"resources": Resources(memory_limit="7.5MB")}
+    assert diffusion_map(box(5000), tol=1e-3, **settings).sizes["mode"] == 10
+    with pytest.raises(ResourceError, match=r"double precision, and so about .* limit is"):
+        diffusion_map(box(5000), tol=1e-9, **settings)
 
 
 @every_method

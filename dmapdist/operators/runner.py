@@ -22,6 +22,8 @@ class Runner(ABC):
     """Tasks that can run at once, in all."""
     memory: int
     """The job's budget per worker, in bytes."""
+    ceiling: float = float("inf")
+    """The bytes that a job may not pass when it outgrows its plan. Workers have none, as they spill to disk."""
     in_process: bool
     """Tasks share the caller's memory."""
 

@@ -23,6 +23,7 @@ class Threads(Runner):
     def __init__(self, resources: Resources) -> None:
         self.threads = min(dask.system.CPU_COUNT, resources.max_workers or dask.system.CPU_COUNT)
         self.memory = resources.memory_bytes or MEMORY_LIMIT // 2
+        self.ceiling = resources.memory_bytes or MEMORY_LIMIT
         self._pool = ThreadPoolExecutor(self.threads, "dmapdist")
 
     def map(

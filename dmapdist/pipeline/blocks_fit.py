@@ -105,9 +105,7 @@ class BlockRounds(GaussianRounds):
                 coarse = self.pilot.coarse
                 start = start or coarse.start(markov.stationary, dtype)
                 precondition = coarse.correction(markov.stationary, dtype) if gaps.max() < SMALL_GAP else None
-            modes = solve_modes(
-                self.job, markov.eigenproblem(dtype, precondition), dtype, start, self.cost.basis_blocks
-            )
+            modes = solve_modes(self.job, self.cost, markov.eigenproblem(dtype, precondition), dtype, start)
             self.lanczos_residuals += modes.history
             gaps, start = modes.gaps, modes.vectors
 

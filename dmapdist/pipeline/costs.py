@@ -58,7 +58,8 @@ class Cost(NamedTuple):
 
     def peak(self, runner: Runner) -> float:
         """The most that a worker's process should reach, with room for what the allocator holds back."""
-        peak = PROCESS_BYTES + 1e8 + 1.3 * self.memory + min(self.optional_memory, self.useful_memory)
+        more = max(min(self.optional_memory, self.useful_memory), 4 * self.vector_entries)
+        peak = PROCESS_BYTES + 1e8 + 1.3 * self.memory + more
         return peak if runner.in_process else min(peak, runner.memory)
 
     def fits(self, runner: Runner) -> bool:
@@ -74,6 +75,14 @@ class Cost(NamedTuple):
             f"{format_bytes(runner.memory)} (scratch {format_bytes(int(self.scratch))}, about {self.seconds:,.0f} s). "
             f"Raise memory_limit, {remedy}, or ask for fewer modes."
         )
+
+    def require_float64(self, runner: Runner) -> None:
+        """Only the spectrum shows whether float64 is needed, so the plan cannot refuse this."""
+        if (needed := self.memory + 4 * self.vector_entries) > runner.ceiling:
+            raise ResourceError(
+                f"These modes need double precision, and so about {format_bytes(int(needed))} of memory, and the "
+                f"limit is {format_bytes(int(runner.ceiling))}. Raise memory_limit, use workers, or lower n_modes."
+            )
 
 
 def count_partitions(runner: Runner, seconds_per_product: float, block_bytes: float) -> int:

@@ -51,7 +51,7 @@ class GraphRounds(Rounds):
             problem = typed.eigenproblem(dtype, _cycle(coarse, typed, dtype) if coarse else None)
             if coarse and not start:
                 start = coarse.start(markov.stationary, dtype)
-            modes = solve_modes(job, problem, dtype, start, self.cost.basis_blocks)
+            modes = solve_modes(job, self.cost, problem, dtype, start)
             self.lanczos_residuals += modes.history
             if not single or (modes.settled and self._float32_suffices(modes.gaps)):
                 return markov, modes

@@ -54,10 +54,10 @@ def solve_scaling(job: Job, space: Partitioned, kernel: Product, weights: Parts,
     return make_markov(space, kernel, weights, scaling)
 
 
-def solve_modes(
-    job: Job, problem: Eigenproblem, dtype: type[np.floating], start: Parts | None, basis_blocks: int
-) -> Modes:
+def solve_modes(job: Job, cost: Cost, problem: Eigenproblem, dtype: type[np.floating], start: Parts | None) -> Modes:
     settings = job.settings
+    if dtype == np.float64:
+        cost.require_float64(job.runner)
     if job.warm_start:
         start = job.warm_start.modes(problem, start) or start
     with _observed(job, "lanczos") as observe:
@@ -68,7 +68,7 @@ def solve_modes(
             max_products=settings.max_products,
             seed=settings.seed,
             start=job.checkpoints.take_start("lanczos") or start,
-            basis_blocks=basis_blocks,
+            basis_blocks=cost.basis_blocks,
             observe=observe,
         )
 
