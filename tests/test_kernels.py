@@ -3,9 +3,11 @@
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from reference import kernel_matrix
+from scipy.special import logsumexp
 
 from dmapdist.kernels.exact_rows import scaled_rows
 from dmapdist.kernels.gaussian import Gaussian
@@ -44,6 +46,18 @@ def test_products_rows_and_sparse_form(count, features, width, epsilon, period, 
     np.testing.assert_allclose(
         sparse_matrix(kernel, tiles.points, 1e9).toarray(), exact, rtol=4 * precision, atol=precision
     )
+
+
+@pytest.mark.parametrize("period", [0.0, 3.0])
+def test_rows_among_many_tiles_with_uneven_mass(period):
+    generator, periods = np.random.default_rng(0), np.array([period, 0.0])
+    tiles = sort_into_tiles(wrap(generator.normal(size=(60_000, 2)), periods))[1]
+    mass = np.exp(5 * generator.normal(size=60_000)) * (tiles.points[:, 1] < 0.5)
+    queries = 3 * generator.normal(size=(40, 2))
+    shift, sums = scaled_rows(Gaussian(0.002, periods, 1e-14), queries, tiles, mass, np.empty((60_000, 0)))
+    apart = queries[:, None] - tiles.points
+    apart -= periods * np.rint(apart / 3)
+    np.testing.assert_allclose(shift + np.log(sums[:, 0]), logsumexp(-(apart**2).sum(2) / 0.004, 1, mass), atol=1e-8)
 
 
 def test_far_tiles_are_skipped():

@@ -6,7 +6,7 @@ import numpy as np
 
 from dmapdist.arrays import Array
 from dmapdist.kernels.gaussian import Gaussian
-from dmapdist.kernels.jit import jit
+from dmapdist.kernels.jit import helper, jit
 from dmapdist.kernels.periodic import any_positive, nearest_image, wrap, wrapped_distance, wrapped_squared_distance
 from dmapdist.kernels.tiling import TILE, Tiles, make_tiles
 
@@ -25,8 +25,11 @@ def scaled_rows(
     shift, sums = np.full(len(queries), -np.inf), np.zeros((len(queries), width))
     with np.errstate(divide="ignore"):
         heaviest = np.log(np.maximum.reduceat(mass, np.arange(0, len(mass), TILE)))
+    # Tiles of tiles let a query pass over most of a large set in a few steps.
+    groups, starts = make_tiles(tiles.centres), np.arange(0, len(heaviest), TILE)
     _sum_rows(
         wrap(queries, kernel.period), *tiles, mass, heaviest, np.ascontiguousarray(values, np.float64),
+        groups.centres, groups.radii + np.maximum.reduceat(tiles.radii, starts), np.maximum.reduceat(heaviest, starts),
         kernel.epsilon, kernel.period, kernel.images, math.log(kernel.floor), shift, sums,
         np.empty(slopes * queries.shape[1]),
     )  # fmt: skip
@@ -63,21 +66,48 @@ def nearby_rows(
     return shift, sums
 
 
+@helper
+def _nearest_tile(
+    queries: Array, query: int, centres: Array, radii: Array, heaviest: Array,
+    group_centres: Array, group_radii: Array, group_heaviest: Array, period: Array,
+) -> int:  # fmt: skip
+    """The tile with mass whose far side is nearest."""
+    periodic, nearest, least = any_positive(period), 0, np.inf
+    for group in range(len(group_radii)):
+        apart = wrapped_distance(queries, query, group_centres, group, period, periodic) + group_radii[group]
+        if apart < least and group_heaviest[group] > -np.inf:
+            nearest, least = group * TILE, apart
+    for group in range(len(group_radii)):
+        if wrapped_distance(queries, query, group_centres, group, period, periodic) - group_radii[group] <= least:
+            for tile in range(group * TILE, min((group + 1) * TILE, len(radii))):
+                apart = wrapped_distance(queries, query, centres, tile, period, periodic) + radii[tile]
+                if apart <= least and heaviest[tile] > -np.inf:
+                    nearest, least = tile, apart
+    return nearest
+
+
 @jit
 def _sum_rows(
     queries: Array, points: Array, centres: Array, radii: Array, mass: Array, heaviest: Array, values: Array,
+    group_centres: Array, group_radii: Array, group_heaviest: Array,
     epsilon: float, period: Array, images: Array, log_floor: float, shift: Array, sums: Array, log_slopes: Array,
 ) -> None:  # fmt: skip
     periodic, summed, factor = any_positive(period), any_positive(images), -0.5 / epsilon
     for query in range(len(queries)):
-        # Start at the nearest tile with mass, so that the bound prunes the others.
-        first, least = 0, np.inf
-        for tile in range(len(radii)):
-            apart = wrapped_distance(queries, query, centres, tile, period, periodic) + radii[tile]
-            if apart < least and heaviest[tile] > -np.inf:
-                first, least = tile, apart
-        for visit in range(len(radii)):
-            tile = (first + visit) % len(radii)
+        # Start near the query, so that the bound prunes the others.
+        first = _nearest_tile(
+            queries, query, centres, radii, heaviest, group_centres, group_radii, group_heaviest, period
+        )
+        visited = 0
+        while visited < len(radii):
+            tile = (first + visited) % len(radii)
+            visited += 1
+            if tile % TILE == 0:
+                group = tile // TILE
+                gap = wrapped_distance(queries, query, group_centres, group, period, periodic) - group_radii[group]
+                if group_heaviest[group] + factor * max(gap, 0.0) ** 2 < shift[query] + log_floor:
+                    visited += min(TILE, len(radii) - tile) - 1
+                    continue
             gap = max(wrapped_distance(queries, query, centres, tile, period, periodic) - radii[tile], 0.0)
             if heaviest[tile] + factor * gap * gap < shift[query] + log_floor:
                 continue
