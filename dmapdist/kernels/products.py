@@ -40,20 +40,22 @@ def keep_strips(kernel: Gaussian, rows: Tiles, columns: Array, strips: Strips, f
 
 
 def apply_strips(
-    kernel: Gaussian, rows: Tiles, columns: Array, strips: Strips, on_rows: Array | None, on_columns: Array
+    kernel: Gaussian, rows: Tiles, columns: Array, strips: Strips, on_rows: Array | None, on_columns: Array | None
 ) -> tuple[Array, Array]:
-    """G times ``on_columns`` and, given ``on_rows``, Gᵀ times that, accumulated in float64.
+    """G times ``on_columns`` and Gᵀ times ``on_rows``, accumulated in float64. Either may be left out.
 
     On the diagonal both go into one array, which is returned twice.
     """
-    width = on_columns.shape[1]
-    on_columns = np.ascontiguousarray(on_columns, kernel.dtype)
-    on_rows = on_columns[:0] if on_rows is None else np.ascontiguousarray(on_rows, kernel.dtype)
+    width = max(block.shape[1] for block in (on_rows, on_columns) if block is not None)
+    from_rows, from_columns = (
+        np.ascontiguousarray(np.empty((0, width)) if block is None else block, kernel.dtype)
+        for block in (on_rows, on_columns)
+    )
 
     def apply(lines: slice) -> tuple[Array, Array]:
-        to_rows = np.zeros((len(rows.points), width))
-        to_columns = to_rows if strips.diagonal else np.zeros((len(columns) if len(on_rows) else 0, width))
-        _run(kernel, rows, columns, strips.starting_in(lines), on_rows, on_columns, to_rows, to_columns)
+        to_rows = np.zeros((len(rows.points) if on_columns is not None else 0, width))
+        to_columns = to_rows if strips.diagonal else np.zeros((len(columns) if len(from_rows) else 0, width))
+        _run(kernel, rows, columns, strips.starting_in(lines), from_rows, from_columns, to_rows, to_columns)
         return to_rows, to_columns
 
     (to_rows, to_columns), *others = in_shares(apply, strips.lines, strips.lines * TILE * (1 + width / 4))
@@ -193,19 +195,20 @@ def _apply_chunk(
         row_in, row_out = tile_in.reshape(tile_in.size), tile_out.reshape(tile_out.size)
         for i in range(TILE):
             row_out[i] = 0.0
+        zero = row_out[0]
         for line in range(count):
-            value = on_columns[index[line], 0]
-            total = value - value
+            value, total = on_columns[index[line], 0] if len(to_rows) else zero, zero
             for i in range(TILE):
                 total += entries[line, i] * row_in[i]
                 row_out[i] += entries[line, i] * value
             chunk_out[line, 0] = total
     else:
-        for line in range(count):
-            j = index[line]
-            for k in range(width):
-                chunk_in[line, k] = on_columns[j, k]
-        multiply(tile_out, entries, 1, TILE, chunk_in, TILE, count)
+        if len(to_rows):
+            for line in range(count):
+                j = index[line]
+                for k in range(width):
+                    chunk_in[line, k] = on_columns[j, k]
+            multiply(tile_out, entries, 1, TILE, chunk_in, TILE, count)
         if len(to_columns):
             multiply(chunk_out, entries, TILE, 1, tile_in, (count + 7) // 8 * 8, TILE)
     for i in range(min(TILE, len(to_rows) - start)):

@@ -126,7 +126,9 @@ def build_landmarks(space: Partitioned, tiles: Parts, kernel: Gaussian, rank: Ra
     patches = space.map(_make_patches, exact, tiles, rank)
     counts, entries, unexplained = zip(*space.collect(_measure, patches), strict=True)
     landmarks = space.map(getattr, patches, "landmarks").handles
-    core = space.runner.task(_make_core, kernel._replace(floor=1e-16, precision=1e-12), landmarks, memory)
+    # Among the landmarks, the cut only has to lie far below what they leave unexplained.
+    among = kernel._replace(floor=max(1e-4 * rank.residual, 1e-16), precision=1e-12)
+    core = space.runner.task(_make_core, among, landmarks, memory)
     core_entries = space.runner.fetch(_core_entries, core)
     return Landmarks(
         space, tiles, exact, patches, spans_of(list(counts)), core, sum(entries), core_entries, sum(unexplained)
@@ -200,8 +202,7 @@ def _core_entries(core: Core) -> int:
 
 
 def _to_landmarks(kernel: Gaussian, tiles: Tiles, patches: Patches, block: Array) -> Array:
-    unused = np.zeros((len(patches.landmarks), block.shape[1]))
-    return patches.solve(apply_strips(kernel, tiles, patches.landmarks, patches.strips(), block, unused)[1])
+    return patches.solve(apply_strips(kernel, tiles, patches.landmarks, patches.strips(), block, None)[1])
 
 
 def _to_samples(kernel: Gaussian, tiles: Tiles, patches: Patches, values: Array, span: slice) -> Array:
