@@ -7,7 +7,6 @@ import numpy as np
 
 from dmapdist.arrays import Array
 from dmapdist.errors import BandwidthError, ConvergenceError
-from dmapdist.kernels.blockwise import scale_rows
 from dmapdist.kernels.exact_rows import scaled_rows
 from dmapdist.kernels.gaussian import Gaussian
 from dmapdist.kernels.tiling import Tiles
@@ -62,7 +61,7 @@ class _LandmarkRounds(GaussianRounds):
             vectors = self.vectors or (self.pilot.coarse.start(markov.stationary, dtype) if self.pilot else None)
             self.vectors = self.pilot = None
             null = operator.potentials(space.map(np.multiply, markov.weights, markov.scaling.u))
-            start = vectors and operator.potentials(space.map(scale_rows, vectors, markov.s))
+            start = vectors and operator.potentials(space.map(np.multiply, vectors, markov.s))
             del vectors
             call = (operator.core, operator.factors(markov.s), null, start, job.settings)
             solved = job.runner.task(_solve_small, *call)
@@ -172,7 +171,7 @@ def _without_vectors(modes: Modes) -> Modes:
 
 
 def _symmetric(values: Array, s: Array, dtype: type[np.floating]) -> Array:
-    return (values * s).astype(dtype)
+    return np.multiply(values, s, out=np.empty(values.shape, dtype))
 
 
 def _mean_degree(weights: Array, v: Array) -> float:
