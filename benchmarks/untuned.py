@@ -1,4 +1,4 @@
-"""Inputs that the defaults and the cost model were not fitted to."""
+"""Inputs that are awkward for the defaults and the cost model."""
 
 from collections.abc import Callable
 from typing import NamedTuple

@@ -16,7 +16,7 @@ class Resources:
     ----------
     memory_limit
         This job's budget per worker, in bytes or as text such as ``"4GB"``. By default each worker's own
-        limit or, on threads, half of the machine's memory.
+        limit or, on threads, half of the machine's memory, which modes that need float64 may pass.
     scratch
         A folder or URL that every worker can reach, for temporary files. By default beside the output or,
         without one, the system's temporary folder.
