@@ -48,9 +48,13 @@ class Cost(NamedTuple):
     work: float = 0
     """Seconds on one core."""
 
+    def widening(self, dtype: type[np.floating]) -> float:
+        """What vectors of this type add to ``memory``."""
+        return self.vector_entries * (np.dtype(dtype).itemsize - 4)
+
     def spare_memory(self, dtype: type[np.floating]) -> float:
         """What is left for kept entries."""
-        return min(self.optional_memory, self.useful_memory) - self.vector_entries * (np.dtype(dtype).itemsize - 4)
+        return min(self.optional_memory, self.useful_memory) - self.widening(dtype)
 
     def needed(self, runner: Runner) -> float:
         """Against the job's limit, which on threads leaves out the caller's own process."""
@@ -58,7 +62,7 @@ class Cost(NamedTuple):
 
     def peak(self, runner: Runner) -> float:
         """The most that a worker's process should reach, with room for what the allocator holds back."""
-        more = max(min(self.optional_memory, self.useful_memory), 4 * self.vector_entries)
+        more = max(min(self.optional_memory, self.useful_memory), self.widening(np.float64))
         peak = PROCESS_BYTES + 1e8 + 1.3 * self.memory + more
         return peak if runner.in_process else min(peak, runner.memory)
 
@@ -78,7 +82,7 @@ class Cost(NamedTuple):
 
     def require_float64(self, runner: Runner) -> None:
         """Only the spectrum shows whether float64 is needed, so the plan cannot refuse this."""
-        if (needed := self.memory + 4 * self.vector_entries) > runner.ceiling:
+        if (needed := self.memory + self.widening(np.float64)) > runner.ceiling:
             raise ResourceError(
                 f"These modes need double precision, and so about {format_bytes(int(needed))} of memory, and the "
                 f"limit is {format_bytes(int(runner.ceiling))}. Raise memory_limit, use workers, or lower n_modes."

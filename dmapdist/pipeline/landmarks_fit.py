@@ -61,6 +61,7 @@ class _LandmarkRounds(GaussianRounds):
             vectors = self.vectors or (self.pilot.coarse.start(markov.stationary, dtype) if self.pilot else None)
             self.vectors = self.pilot = None
             null = operator.potentials(space.map(np.multiply, markov.weights, markov.scaling.u))
+            # Unlike scale_rows, this gives the float64 that the product needs without a second copy.
             start = vectors and operator.potentials(space.map(np.multiply, vectors, markov.s))
             del vectors
             call = (operator.core, operator.factors(markov.s), null, start, job.settings)
