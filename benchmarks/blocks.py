@@ -5,11 +5,11 @@ from scipy.sparse.linalg import LinearOperator, eigsh
 
 import dmapdist
 from benchmarks.harness import CORES, fit, folder, peak_memory, real_data, report, sphere, store_points, timed, workers
-from dmapdist.kernels.gaussian import Gaussian
-from dmapdist.kernels.tiling import sort_into_tiles
+from dmapdist.native.tiles.gaussian import Gaussian
+from dmapdist.native.tiles.tiling import sort_into_tiles
 from dmapdist.operators.blocks import build_blocks
-from dmapdist.operators.partitioned import Partitioned, Parts
-from dmapdist.operators.threads import Threads
+from dmapdist.runtime.partitioned import Partitioned, Parts
+from dmapdist.runtime.threads import Threads
 from dmapdist.solvers.sinkhorn import normalise
 from dmapdist.solvers.space import InMemory
 

@@ -94,7 +94,7 @@ def _rehearse(points: np.ndarray, settings: dict, output: Path) -> tuple:
 
 def _set_up() -> None:
     """A small job is made to behave as a large one."""
-    from dmapdist.pipeline import costs
+    from dmapdist.fit.choice import costs
 
     faults.checkpoint_every_step()
     costs.count_partitions = lambda *_: 2

@@ -135,8 +135,8 @@ def workers(count: int, memory: str) -> Iterator[Client]:
 
 
 def _warm_up() -> None:
-    import dmapdist.pipeline.fit  # noqa: F401
-    from dmapdist.kernels.tiling import sort_into_tiles
+    import dmapdist.fit.diffusion_map  # noqa: F401
+    from dmapdist.native.tiles.tiling import sort_into_tiles
 
     sort_into_tiles(sphere(9))
 

@@ -11,10 +11,10 @@ import dmapdist
 from benchmarks.harness import CORES, fit, folder, peak_memory, real_data, report, sphere, store_points, timed, workers
 from benchmarks.peers import outcome, run_tool, subspace_error
 from benchmarks.spectra import harmonics, uniform
-from dmapdist.kernels.gaussian import Gaussian
-from dmapdist.kernels.products import apply_strips
-from dmapdist.kernels.strips import find_strips
-from dmapdist.kernels.tiling import sort_into_tiles
+from dmapdist.native.tiles.gaussian import Gaussian
+from dmapdist.native.tiles.products import apply_strips
+from dmapdist.native.tiles.strips import find_strips
+from dmapdist.native.tiles.tiling import sort_into_tiles
 
 _WAVES = np.random.default_rng(5).integers(-2, 3, (2, 20)), np.random.default_rng(6).uniform(0, 2 * np.pi, 20)
 

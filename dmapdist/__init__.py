@@ -12,51 +12,63 @@ from dmapdist.errors import (
     SettingsError,
     TransientError,
 )
-from dmapdist.kernel_types import AdaptiveKernel, AutoKernel, GaussianKernel, RadialKernel, VariableKernel
+from dmapdist.kernels.catalogue import AdaptiveKernel, AutoKernel, GaussianKernel, RadialKernel, VariableKernel
 from dmapdist.resources import Resources
 from dmapdist.version import __version__
 
 if TYPE_CHECKING:
-    from dmapdist.analysis.averages import free_energy, patterns
-    from dmapdist.analysis.clustering import cluster
-    from dmapdist.analysis.coordinates import embed, pseudotime
-    from dmapdist.analysis.evolution import apply_function, evolve
-    from dmapdist.analysis.forecasting import forecast, timescales
-    from dmapdist.analysis.hodge import hodge_fields, hodge_spectrum
-    from dmapdist.analysis.interpolation import extend, gradient, transform
-    from dmapdist.analysis.regression import independent_modes, inverse_transform
-    from dmapdist.analysis.sweeping import sweep
-    from dmapdist.analysis.transitions import committor, passage_time
-    from dmapdist.pipeline.fit import diffusion_map
-    from dmapdist.storage.result import open_result
-    from dmapdist.storage.sources import open_points
+    from dmapdist.analysis.cells.pseudotime import pseudotime
+    from dmapdist.analysis.dynamics.forecasting import forecast, timescales
+    from dmapdist.analysis.dynamics.patterns import patterns
+    from dmapdist.analysis.geometry.clustering import cluster
+    from dmapdist.analysis.geometry.coordinates import embed
+    from dmapdist.analysis.geometry.hodge import hodge_fields, hodge_spectrum
+    from dmapdist.analysis.geometry.interpolation import extend, gradient, transform
+    from dmapdist.analysis.geometry.regression import independent_modes, inverse_transform
+    from dmapdist.analysis.geometry.sweeping import sweep
+    from dmapdist.analysis.kinetics.evolution import apply_function, evolve
+    from dmapdist.analysis.kinetics.free_energy import free_energy
+    from dmapdist.analysis.kinetics.transitions import committor, passage_time
+    from dmapdist.fit.diffusion_map import diffusion_map
+    from dmapdist.inputs.sources import open_points
+    from dmapdist.results.stored import open_result
 
 # Imported on first use, so that the command line's help does not wait for the numerical libraries.
 _LAZY = {
     "DiffusionMap": "interfaces.estimator",
-    "apply_function": "analysis.evolution",
-    "cluster": "analysis.clustering",
-    "committor": "analysis.transitions",
-    "diffusion_map": "pipeline.fit",
-    "embed": "analysis.coordinates",
-    "evolve": "analysis.evolution",
-    "extend": "analysis.interpolation",
-    "forecast": "analysis.forecasting",
-    "free_energy": "analysis.averages",
-    "gradient": "analysis.interpolation",
-    "hodge_fields": "analysis.hodge",
-    "hodge_spectrum": "analysis.hodge",
-    "independent_modes": "analysis.regression",
-    "inverse_transform": "analysis.regression",
-    "open_points": "storage.sources",
-    "open_result": "storage.result",
-    "passage_time": "analysis.transitions",
-    "patterns": "analysis.averages",
-    "pseudotime": "analysis.coordinates",
-    "sweep": "analysis.sweeping",
-    "timescales": "analysis.forecasting",
+    "apply_function": "analysis.kinetics.evolution",
+    "cluster": "analysis.geometry.clustering",
+    "committor": "analysis.kinetics.transitions",
+    "diffusion_map": "fit.diffusion_map",
+    "embed": "analysis.geometry.coordinates",
+    "evolve": "analysis.kinetics.evolution",
+    "extend": "analysis.geometry.interpolation",
+    "forecast": "analysis.dynamics.forecasting",
+    "free_energy": "analysis.kinetics.free_energy",
+    "gradient": "analysis.geometry.interpolation",
+    "hodge_fields": "analysis.geometry.hodge",
+    "hodge_spectrum": "analysis.geometry.hodge",
+    "independent_modes": "analysis.geometry.regression",
+    "inverse_transform": "analysis.geometry.regression",
+    "open_points": "inputs.sources",
+    "open_result": "results.stored",
+    "passage_time": "analysis.kinetics.transitions",
+    "patterns": "analysis.dynamics.patterns",
+    "fates": "analysis.cells.fates",
+    "terminal_states": "analysis.cells.terminal_states",
+    "transfer_labels": "analysis.cells.labels",
+    "open_counts": "inputs.counts",
+    "open_frames": "inputs.frames",
+    "koopman": "analysis.dynamics.koopman",
+    "reconstruct": "analysis.dynamics.reconstruction",
+    "transition_rate": "analysis.kinetics.rates",
+    "representatives": "analysis.kinetics.representatives",
+    "feature_importance": "analysis.kinetics.importance",
+    "pseudotime": "analysis.cells.pseudotime",
+    "sweep": "analysis.geometry.sweeping",
+    "timescales": "analysis.dynamics.forecasting",
     "to_anndata": "interfaces.anndata",
-    "transform": "analysis.interpolation",
+    "transform": "analysis.geometry.interpolation",
 }
 
 # Without the interfaces, so that ``import *`` needs none of the optional extras.
@@ -101,8 +113,8 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    if name == "plots":
-        return import_module("dmapdist.interfaces.plots")
+    if name in ("plots", "tl"):
+        return import_module(f"dmapdist.interfaces.{name}")
     if name not in _LAZY:
         raise AttributeError(f"module 'dmapdist' has no attribute {name!r}")
     return getattr(import_module(f"dmapdist.{_LAZY[name]}"), name)

@@ -32,6 +32,6 @@ def client():
 @pytest.fixture
 def partitions(monkeypatch):
     """Call it with a number to make every plan use that many partitions."""
-    from dmapdist.pipeline import costs
+    from dmapdist.fit.choice import costs
 
     return lambda count: monkeypatch.setattr(costs, "count_partitions", lambda *_: count)

@@ -90,7 +90,7 @@ def _command(arguments, step, sent, victim, occurrence, setup, sender):
 
 def checkpoint_every_step():
     """Small jobs end before a checkpoint is worth its cost."""
-    from dmapdist.pipeline import checkpoints
+    from dmapdist.fit import checkpoints
 
     checkpoints.SHARE_OF_RUN = 1e9
 

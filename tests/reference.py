@@ -3,7 +3,10 @@
 from typing import NamedTuple
 
 import numpy as np
+import pytest
 import scipy.linalg
+
+every_method = pytest.mark.parametrize("method", ["blocks", "grid", "landmarks"])
 
 
 def circle(count, seed=0):

@@ -7,7 +7,10 @@ import pytest
 
 import dmapdist
 
-LAYERS = ["kernels", "solvers", "storage", "operators", "pipeline", "analysis", "interfaces", "jobs", "cli"]
+LAYERS = [
+    "native", "solvers", "storage", "inputs", "results", "runtime", "operators", "kernels", "fit", "reopened",
+    "analysis", "interfaces", "jobs", "cli",
+]  # fmt: skip
 PACKAGE = Path(dmapdist.__file__).parent
 
 
@@ -22,7 +25,7 @@ def imports(path):
 @pytest.mark.parametrize("layer", LAYERS)
 def test_layer_imports_only_from_below(layer):
     above = set(LAYERS[LAYERS.index(layer) + 1 :])
-    banned = {"dask", "distributed", "zarr", "xarray", "fsspec"} if layer in ("kernels", "solvers") else set()
+    banned = {"dask", "distributed", "zarr", "xarray", "fsspec"} if layer in ("native", "solvers") else set()
     for path in (PACKAGE / layer).rglob("*.py"):
         for name in imports(path):
             assert name[0] not in banned, path

@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from dmapdist.analysis.interpolation import transform
+from dmapdist.analysis.geometry.interpolation import transform
 from dmapdist.arrays import Array
 from dmapdist.extras import require
-from dmapdist.pipeline.fit import diffusion_map
-from dmapdist.pipeline.settings import Period
+from dmapdist.fit.diffusion_map import diffusion_map
+from dmapdist.fit.settings import Period
 from dmapdist.resources import Resources
 
 require("sklearn", "sklearn", "DiffusionMap")

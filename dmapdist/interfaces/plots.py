@@ -8,8 +8,8 @@ import xarray as xr
 
 from dmapdist.errors import SettingsError
 from dmapdist.extras import require
+from dmapdist.inputs.matching import listed
 from dmapdist.interfaces.binning import bin_samples
-from dmapdist.storage.matching import listed
 
 _MOST_DOTS = 20_000
 _CELLS = 256

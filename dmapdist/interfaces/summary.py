@@ -6,8 +6,8 @@ import numpy as np
 import xarray as xr
 
 from dmapdist.errors import InputError
-from dmapdist.storage.matching import listed
-from dmapdist.storage.recipe import Recipe
+from dmapdist.inputs.matching import listed
+from dmapdist.inputs.prepare.recipe import Recipe
 
 _SETTINGS = ("epsilon", "kernel", "method", "alpha", "period", "tol", "target", "min_cluster_size", "seed")
 _SHOWN_ELSEWHERE = ("preparation", "time_step", "time_units")

@@ -11,13 +11,13 @@ from typing import Any
 
 from dmapdist.checks import check, check_whole
 from dmapdist.errors import SettingsError
+from dmapdist.fit.diffusion_map import diffusion_map
+from dmapdist.fit.settings import Settings
+from dmapdist.inputs.sources import open_points
 from dmapdist.jobs.cluster import TLS_FILES, ClusterOptions
-from dmapdist.kernel_types import Kernel, as_kernel
+from dmapdist.kernels.catalogue import Kernel, as_kernel
 from dmapdist.periods import period
-from dmapdist.pipeline.fit import diffusion_map
-from dmapdist.pipeline.settings import Settings
 from dmapdist.resources import Resources
-from dmapdist.storage.sources import open_points
 
 
 def _arguments(function: Callable[..., Any], *without: str) -> list[str]:

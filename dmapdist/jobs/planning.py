@@ -3,14 +3,14 @@
 from dataclasses import fields, replace
 from typing import Any
 
+from dmapdist.fit.choice.plan import choose_operator, first_accuracy, make_plan
+from dmapdist.fit.opening import open_fitting, resolve_input
+from dmapdist.fit.settings import Settings
+from dmapdist.fit.wide import distances_memory
+from dmapdist.inputs.sources import open_points
 from dmapdist.jobs.cluster import open_client
 from dmapdist.jobs.definition import Job
-from dmapdist.operators.wide import distances_memory
-from dmapdist.pipeline.opening import open_job, resolve_input
-from dmapdist.pipeline.plan import choose_operator, first_accuracy, make_plan
-from dmapdist.pipeline.settings import Settings
 from dmapdist.resources import Resources
-from dmapdist.storage.sources import open_points
 
 
 def plan_job(job: Job) -> dict[str, Any]:
@@ -24,7 +24,7 @@ def plan_job(job: Job) -> dict[str, Any]:
     )
     source, weights, like = open_points(job.input, **job.points), job.settings.get("weights"), job.settings.get("like")
     points, settings, _ = resolve_input(source, weights, settings, like, resources)
-    with open_client(resources, **job.cluster) as client, open_job(points, settings, client, resources) as surveyed:
+    with open_client(resources, **job.cluster) as client, open_fitting(points, settings, client, resources) as surveyed:
         accuracy = first_accuracy(settings.tol, surveyed.survey.count, len(surveyed.survey.varying))
         plan = make_plan(surveyed, choose_operator(surveyed), accuracy)
         cost, runner = plan.chosen, surveyed.runner

@@ -5,14 +5,14 @@ from datetime import UTC, datetime, timedelta
 from typing import Any
 
 from dmapdist.errors import SettingsError
+from dmapdist.fit.like.reference import Reference
 from dmapdist.jobs.definition import Job
 from dmapdist.jobs.running import run_job, spectrum
-from dmapdist.pipeline.reference import Reference
 from dmapdist.progress import log
-from dmapdist.storage.cleaning import remove_workspace
+from dmapdist.results.cleaning import remove_workspace
+from dmapdist.results.publish import is_half_removed, unpublish
+from dmapdist.results.stored import DATED_FORMAT, date_of, dated_results, is_result, open_result
 from dmapdist.storage.locations import Location
-from dmapdist.storage.publish import is_half_removed, unpublish
-from dmapdist.storage.result import DATED_FORMAT, date_of, dated_results, is_result, open_result
 from dmapdist.storage.workspace import COMMIT, SUFFIX, open_workspace, workspace_of
 
 

@@ -5,11 +5,11 @@ from typing import Any
 
 import xarray as xr
 
+from dmapdist.fit.diffusion_map import diffusion_map
+from dmapdist.inputs.sources import open_points
 from dmapdist.jobs.cluster import open_client
 from dmapdist.jobs.definition import Job
-from dmapdist.pipeline.fit import diffusion_map
 from dmapdist.resources import Resources
-from dmapdist.storage.sources import open_points
 
 _ATTRIBUTES = ("epsilon", "kernel", "method", "tol", "isolated_count", "sinkhorn_products", "lanczos_products")
 

@@ -1,1 +1,1 @@
-"""Arithmetic on one tile or chunk. No Dask and no I/O."""
+"""The kernels, a file each."""

@@ -1,1 +1,1 @@
-"""The ways to apply the kernel, as Dask tasks over partitions."""
+"""The ways to apply a kernel, as tasks over partitions."""

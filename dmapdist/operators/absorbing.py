@@ -5,10 +5,10 @@ from scipy.sparse import diags_array
 
 from dmapdist.arrays import Array
 from dmapdist.errors import ConvergenceError
-from dmapdist.kernels.gaussian import Gaussian
-from dmapdist.kernels.products import sparse_matrix
+from dmapdist.native.tiles.gaussian import Gaussian
+from dmapdist.native.tiles.products import sparse_matrix
 from dmapdist.operators.coarse import Coarse, Groups, count_groups, spans_of
-from dmapdist.operators.partitioned import Partitioned, Parts
+from dmapdist.runtime.partitioned import Partitioned, Parts
 from dmapdist.solvers.graph_modes import GraphModes
 from dmapdist.solvers.multigrid import build_multigrid, without_diagonal
 from dmapdist.solvers.sinkhorn import normalise

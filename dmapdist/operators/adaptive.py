@@ -6,10 +6,10 @@ import numpy as np
 from scipy.sparse import csr_array
 
 from dmapdist.arrays import Array
-from dmapdist.kernels.graph import compact
-from dmapdist.kernels.neighbors import Cells, Found, build_cells
-from dmapdist.kernels.rows import scan_rows
-from dmapdist.kernels.tiling import compact_order
+from dmapdist.native.neighbors.cells import Cells, Found, build_cells
+from dmapdist.native.rows import scan_rows
+from dmapdist.native.sparse import compact
+from dmapdist.native.tiles.tiling import compact_order
 
 # Entries stop falling here, so that an outlier still has neighbours to interpolate from.
 LARGEST_EXPONENT = 50.0

@@ -10,12 +10,12 @@ from typing import NamedTuple
 import numpy as np
 
 from dmapdist.arrays import Array
-from dmapdist.kernels.gaussian import Gaussian
-from dmapdist.kernels.products import apply_strips, keep_strips
-from dmapdist.kernels.strips import Strips, find_strips
-from dmapdist.kernels.tiling import TILE, Tiles
-from dmapdist.operators.partitioned import Partitioned, Parts
-from dmapdist.operators.runner import Handle
+from dmapdist.native.tiles.gaussian import Gaussian
+from dmapdist.native.tiles.products import apply_strips, keep_strips
+from dmapdist.native.tiles.strips import Strips, find_strips
+from dmapdist.native.tiles.tiling import TILE, Tiles
+from dmapdist.runtime.partitioned import Partitioned, Parts
+from dmapdist.runtime.runner import Handle
 
 # A panel copies the points it touches unless they are more than this share of their partition.
 _COPY_SHARE = 0.3

@@ -14,13 +14,13 @@ from scipy.sparse import csr_array, diags_array
 
 from dmapdist.arrays import Array
 from dmapdist.errors import ConvergenceError
-from dmapdist.kernels.blockwise import add_from_groups
-from dmapdist.kernels.gaussian import Gaussian
-from dmapdist.kernels.graph import multiply
-from dmapdist.kernels.products import sparse_matrix
-from dmapdist.kernels.tiling import TILE, Tiles, gather_groups
-from dmapdist.operators.partitioned import Partitioned, Parts
-from dmapdist.operators.runner import Handle, Runner
+from dmapdist.native.blockwise import add_from_groups
+from dmapdist.native.sparse import multiply
+from dmapdist.native.tiles.gaussian import Gaussian
+from dmapdist.native.tiles.products import sparse_matrix
+from dmapdist.native.tiles.tiling import TILE, Tiles, gather_groups
+from dmapdist.runtime.partitioned import Partitioned, Parts
+from dmapdist.runtime.runner import Handle, Runner
 from dmapdist.solvers.graph_modes import GraphModes, graph_modes
 from dmapdist.solvers.lanczos import block_width
 from dmapdist.solvers.markov import root_in

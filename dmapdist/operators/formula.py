@@ -10,14 +10,14 @@ from scipy.sparse import csr_array
 
 from dmapdist.arrays import Array
 from dmapdist.errors import InputError
-from dmapdist.kernels.distances import squared_distances
-from dmapdist.kernels.gaussian import Gaussian
-from dmapdist.kernels.graph import compact
-from dmapdist.kernels.strips import find_strips, strip_columns
-from dmapdist.kernels.tiling import TILE, Tiles
+from dmapdist.native.distances import squared_distances
+from dmapdist.native.sparse import compact
+from dmapdist.native.tiles.gaussian import Gaussian
+from dmapdist.native.tiles.strips import find_strips, strip_columns
+from dmapdist.native.tiles.tiling import TILE, Tiles
 from dmapdist.operators.coarse import spans_of
-from dmapdist.operators.graph import Graph, build_graph, side_by_side
-from dmapdist.operators.partitioned import Partitioned, Parts
+from dmapdist.operators.sparse import Graph, build_graph, side_by_side
+from dmapdist.runtime.partitioned import Partitioned, Parts
 
 
 @dataclass(frozen=True)

@@ -13,9 +13,8 @@ from typing import NamedTuple
 import numpy as np
 
 from dmapdist.arrays import Array
-from dmapdist.kernels.blockwise import scale_rows
-from dmapdist.kernels.gaussian import Gaussian
-from dmapdist.kernels.lattice import (
+from dmapdist.native.blockwise import scale_rows
+from dmapdist.native.lattice.bricks import (
     BEHIND,
     ORDER,
     Bricks,
@@ -26,11 +25,12 @@ from dmapdist.kernels.lattice import (
     make_field,
     touched_nodes,
 )
-from dmapdist.kernels.transfer import Transfer, build_transfer, by_panels, cover
+from dmapdist.native.lattice.transfer import Transfer, build_transfer, by_panels, cover
+from dmapdist.native.tiles.gaussian import Gaussian
 from dmapdist.operators.coarse import make_groups
-from dmapdist.operators.partitioned import Partitioned, Parts
-from dmapdist.operators.threads import Threads
 from dmapdist.resources import Resources
+from dmapdist.runtime.partitioned import Partitioned, Parts
+from dmapdist.runtime.threads import Threads
 
 # Node spacing in units of √ε at an accuracy of 1e-4. Few dimensions make nodes cheap, so they get more margin.
 _SPACING = {1: 0.1, 2: 0.17, 3: 0.3}

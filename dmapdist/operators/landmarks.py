@@ -14,14 +14,14 @@ import numpy as np
 import scipy.linalg
 
 from dmapdist.arrays import Array
-from dmapdist.kernels.gaussian import Gaussian
-from dmapdist.kernels.pivots import choose_pivots, patch_rows, split_patches
-from dmapdist.kernels.products import apply_strips, dense_matrix, keep_strips
-from dmapdist.kernels.strips import Strips, find_strips
-from dmapdist.kernels.tiling import TILE, Tiles, sort_into_tiles
+from dmapdist.native.tiles.gaussian import Gaussian
+from dmapdist.native.tiles.pivots import choose_pivots, patch_rows, split_patches
+from dmapdist.native.tiles.products import apply_strips, dense_matrix, keep_strips
+from dmapdist.native.tiles.strips import Strips, find_strips
+from dmapdist.native.tiles.tiling import TILE, Tiles, sort_into_tiles
 from dmapdist.operators.coarse import spans_of
-from dmapdist.operators.partitioned import Partitioned, Parts
-from dmapdist.operators.runner import Handle
+from dmapdist.runtime.partitioned import Partitioned, Parts
+from dmapdist.runtime.runner import Handle
 from dmapdist.solvers.lanczos import Eigenproblem
 from dmapdist.solvers.space import InMemory
 

@@ -10,10 +10,10 @@ from typing import NamedTuple
 import numpy as np
 
 from dmapdist.arrays import Array
-from dmapdist.kernels.centres import EVERY_CELL, cells_within
-from dmapdist.kernels.neighbors import Cells, Effort, Found, search_away, search_home
-from dmapdist.operators.partitioned import Partitioned, Parts
-from dmapdist.operators.runner import Handle
+from dmapdist.native.neighbors.cells import Cells, Effort, Found, search_away, search_home
+from dmapdist.native.neighbors.centres import EVERY_CELL, cells_within
+from dmapdist.runtime.partitioned import Partitioned, Parts
+from dmapdist.runtime.runner import Handle
 
 EXACT = Effort(1.0, EVERY_CELL)
 _REACHES = (0.03, 0.06, 0.1, 0.14, 0.18, 0.22, 0.27, 0.33, 0.4, 0.5, 0.7)

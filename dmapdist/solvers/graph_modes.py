@@ -7,7 +7,7 @@ import numpy as np
 from scipy.sparse import csr_array, diags_array
 
 from dmapdist.arrays import Array
-from dmapdist.kernels.graph import compact, multiply
+from dmapdist.native.sparse import compact, multiply
 from dmapdist.solvers.lanczos import Eigenproblem, Targets, block_width, lowest_modes
 from dmapdist.solvers.multigrid import Multigrid, build_multigrid, laplacian, without_diagonal
 from dmapdist.solvers.space import InMemory

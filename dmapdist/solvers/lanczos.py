@@ -22,7 +22,7 @@ import scipy.linalg
 
 from dmapdist.arrays import Array
 from dmapdist.errors import ConvergenceError
-from dmapdist.kernels.blockwise import largest_ratios
+from dmapdist.native.blockwise import largest_ratios
 from dmapdist.solvers.space import Observer, Product, Space, Tall, combine, inner_products, squared_norms
 
 # How far a preconditioner may fall short of L⁻¹ before the error estimate becomes optimistic.

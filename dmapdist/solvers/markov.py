@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from dmapdist.arrays import Array
-from dmapdist.kernels.blockwise import add_scaled, scale_rows
+from dmapdist.native.blockwise import add_scaled, scale_rows
 from dmapdist.solvers.lanczos import Eigenproblem
 from dmapdist.solvers.sinkhorn import Scaling
 from dmapdist.solvers.space import Product, Space, Tall

@@ -12,7 +12,7 @@ import scipy.sparse
 from scipy.sparse import csr_array
 
 from dmapdist.arrays import Array
-from dmapdist.kernels.graph import aggregate, compact, multiply
+from dmapdist.native.sparse import aggregate, compact, multiply
 
 _DIRECT_SIZE = 400
 _DAMPING = 0.75

@@ -6,9 +6,9 @@ from typing import Any, Protocol
 import numpy as np
 
 from dmapdist.arrays import Array
-from dmapdist.kernels.blockwise import add_product
-from dmapdist.kernels.sharing import in_shares
-from dmapdist.kernels.simd import aligned
+from dmapdist.native.blockwise import add_product
+from dmapdist.native.sharing import in_shares
+from dmapdist.native.simd import aligned
 
 Tall = Any
 """An array with a row per sample, in whatever form its space keeps it."""

@@ -1,1 +1,1 @@
-"""Reading points, scratch space, and the stored result."""
+"""Paths and URLs, scratch files, locks and the folder in which a run works."""

@@ -24,7 +24,7 @@ def register(commands: Any) -> None:
 
 def execute(options: argparse.Namespace) -> None:
     from dmapdist.jobs import read_job
-    from dmapdist.storage.cleaning import find_workspaces, remove_workspace
+    from dmapdist.results.cleaning import find_workspaces, remove_workspace
     from dmapdist.storage.locations import Location
     from dmapdist.storage.lock import holder
 

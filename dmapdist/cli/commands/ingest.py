@@ -22,7 +22,7 @@ def register(commands: Any) -> None:
 
 
 def execute(options: argparse.Namespace) -> None:
-    from dmapdist.storage.ingest import ingest
+    from dmapdist.jobs.ingesting import ingest
 
     added, total = ingest(options.input, options.output, append=options.append, **given(options, READING))
     print(f"Wrote {added:,} samples. The store has {total:,}.")

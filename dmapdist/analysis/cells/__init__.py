@@ -1,0 +1,1 @@
+"""Pseudotime and what follows from it."""

@@ -1,0 +1,1 @@
+"""What the order of a time series adds: forecasts, timescales and patterns."""

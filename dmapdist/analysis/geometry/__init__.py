@@ -1,0 +1,1 @@
+"""Coordinates, clusters, new points and holes."""

@@ -1,0 +1,183 @@
+"""Modes, their gradients and any other values, at new points."""
+
+from functools import partial
+from typing import Any
+
+import numpy as np
+import xarray as xr
+from dask.tokenize import tokenize
+
+from dmapdist.arrays import Rows
+from dmapdist.errors import InputError, SettingsError
+from dmapdist.native.rows import scan_rows
+from dmapdist.reopened.answers import Spec
+from dmapdist.reopened.fitted import Fitted, Result
+from dmapdist.reopened.new_points import (
+    Interpolation,
+    Queries,
+    before_step,
+    describe,
+    open_queries,
+    require_gradients,
+    value_columns,
+)
+from dmapdist.reopened.on_landmarks import stored_charges
+from dmapdist.reopened.session import Client, Output, Session, in_session
+from dmapdist.reopened.smoothing import Smoothed
+from dmapdist.resources import Resources
+from dmapdist.results.schema import VARIABLES
+from dmapdist.results.stored import is_result, open_result
+from dmapdist.runtime.tables import Stored, Table, split_rows
+from dmapdist.storage.locations import Location
+
+
+def transform(
+    result: Result,
+    points: Any,
+    *,
+    output: Output = None,
+    overwrite: bool = False,
+    append: bool = False,
+    client: Client = None,
+    resources: Resources | None = None,
+) -> xr.Dataset:
+    """The modes at new points, φ(x) = K[uφ](x) / (μ (Ku)(x)), which at a sample is the fit's own value.
+
+    Parameters
+    ----------
+    result
+        A fit, or its path.
+    points
+        Anything that ``diffusion_map`` takes. The fit's preparation is repeated on it.
+    output, overwrite, client, resources
+        As for ``diffusion_map``.
+    append
+        If ``output`` holds this fit's transform of the first rows of ``points``, do only the others.
+
+    Returns
+    -------
+    xarray.Dataset
+        ``eigenvector`` by sample and mode, and ``isolated``, which marks points over three kernel widths
+        from every sample.
+    """
+    fitted = Fitted.of(result, resources)
+    if append and output is None:
+        raise SettingsError("append needs an output to add to.")
+
+    def work(session: Session) -> xr.Dataset:
+        queries = open_queries(session, points)
+        attributes = {"fit": tokenize(fitted.eigenvalues.tolist(), fitted.epsilon, fitted.count)}
+        earlier = None
+        if session.destination:
+            if append and is_result(target := session.destination.target):
+                earlier = _earlier_rows(session, target, queries, attributes["fit"])
+                if len(earlier["isolated"]) == queries.frame.size:
+                    return earlier.set_coords(list(queries.frame.labels.keys() & earlier.keys()))
+            attributes["input_fingerprint"] = _fingerprint(session, queries, queries.frame.size)
+        specs = {
+            "eigenvector": Spec(VARIABLES["eigenvector"].long_name, {"mode": fitted.n_modes}),
+            "isolated": Spec("beyond the kernel's reach of the samples; coordinates are extrapolated", {}, "1", bool),
+        }
+        interpolation = Interpolation(session, queries, fitted.n_modes)
+        answer = interpolation.answer(specs)
+        old = {} if earlier is None else {name: session.share(earlier[name].data) for name in specs}
+        done = old["isolated"].shape[0] if old else 0
+        interpolation.fill(
+            answer, before_step(session), partial(_modes, old, done),
+            at_samples=partial(Stored, session.table("eigenvector").array, None),
+            magnified=1 / np.abs(fitted.eigenvalues).min(), first_row=done, charges=stored_charges(fitted),
+        )  # fmt: skip
+        return answer.finish(fitted.labels("mode"), attributes)
+
+    return in_session(work, fitted, client, resources, output, overwrite or append)
+
+
+def gradient(
+    result: Result,
+    points: Any,
+    *,
+    output: Output = None,
+    overwrite: bool = False,
+    client: Client = None,
+    resources: Resources | None = None,
+) -> xr.DataArray:
+    """The derivatives of ``transform``, as (sample, mode, feature), by the features of ``result.points``."""
+    fitted = Fitted.of(result, resources)
+    require_gradients(fitted)
+
+    def work(session: Session) -> xr.DataArray:
+        interpolation = Interpolation(session, open_queries(session, points), fitted.n_modes, slopes=True)
+        sizes = {"mode": fitted.n_modes, "feature": fitted.features}
+        answer = interpolation.answer({"gradient": Spec("gradient of phi", sizes, "1/(units of the feature)")})
+        interpolation.fill(answer, before_step(session), _gradients, magnified=1 / fitted.eigenvalues.min())
+        return answer.finish(fitted.labels("mode") | fitted.labels("feature"), {})["gradient"]
+
+    return in_session(work, fitted, client, resources, output, overwrite)
+
+
+def extend(
+    result: Result,
+    values: Any,
+    points: Any,
+    *,
+    output: Output = None,
+    overwrite: bool = False,
+    client: Client = None,
+    resources: Resources | None = None,
+) -> xr.DataArray:
+    """Values known on the samples, at new points: their mean after one step of the chain from each point.
+
+    That keeps bounds and row sums, so memberships stay memberships, and it is exact for a committor.
+    Rough values are smoothed over one kernel width.
+    """
+    fitted = Fitted.of(result, resources)
+    given = fitted.values(values, "values")
+
+    def work(session: Session) -> xr.DataArray:
+        interpolation = Interpolation(session, open_queries(session, points), given.width)
+        name, spec = describe(given, "extended")
+        answer = interpolation.answer({name: spec})
+        interpolation.fill(answer, value_columns(session, given), partial(_extended, name))
+        return answer.finish(given.labels, {})[name]
+
+    return in_session(work, fitted, client, resources, output, overwrite)
+
+
+def _earlier_rows(session: Session, target: Location, queries: Queries, fit: str) -> xr.Dataset:
+    earlier = open_result(target.url, storage_options=target.options)
+    if earlier.attrs.get("fit") != fit:
+        raise InputError(f"Cannot append to {target}: it is not a transform by this fit. Overwrite it instead.")
+    done = len(earlier["isolated"])
+    if done > queries.frame.size or _fingerprint(session, queries, done) != earlier.attrs["input_fingerprint"]:
+        raise InputError(
+            f"Cannot append to {target}: the points do not begin with the {done:,} rows that it was made from."
+        )
+    return earlier
+
+
+def _fingerprint(session: Session, queries: Queries, count: int) -> str:
+    """Of the first ``count`` rows, whatever their chunks."""
+    pieces = split_rows(count, queries.table.shape[1], session.runner.threads, queries.chunk_rows)
+    return f"{sum(session.runner.run(_piece_fingerprint, [(queries.table, piece) for piece in pieces])) % 2**64:016x}"
+
+
+def _piece_fingerprint(table: Table, piece: slice) -> int:
+    points = np.require(table[piece], requirements=["C", "W"])
+    return scan_rows(points, np.ones(len(points)), piece.start).fingerprint
+
+
+def _modes(old: dict[str, Stored], done: int, piece: slice, columns: slice, new: Smoothed) -> Rows:
+    vectors, isolated = new.values, new.isolated
+    if piece.start < done:
+        kept = slice(piece.start, min(piece.stop, done))
+        vectors = np.concatenate([old["eigenvector"][kept][:, columns], vectors])
+        isolated = np.concatenate([old["isolated"][kept][:, 0] > 0, isolated])
+    return {"eigenvector": vectors, "isolated": isolated}
+
+
+def _gradients(_piece: slice, _columns: slice, smoothed: Smoothed) -> Rows:
+    return {"gradient": smoothed.values[:, :, 1:]}
+
+
+def _extended(name: str, _piece: slice, _columns: slice, smoothed: Smoothed) -> Rows:
+    return {name: smoothed.values}

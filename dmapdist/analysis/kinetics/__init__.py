@@ -1,0 +1,1 @@
+"""Free energies, committors and the diffusion itself."""

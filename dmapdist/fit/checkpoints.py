@@ -1,0 +1,198 @@
+"""Save the solvers' iterates, and start from them after a client or a worker is lost.
+
+A checkpoint is the latest u, the latest block of Ritz vectors and the strays found so far. The vectors are
+filed by input row, so any number of workers can resume. They only ever serve as a solver's start.
+"""
+
+import json
+import time
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from dmapdist.arrays import Array
+from dmapdist.errors import WorkersChanged
+from dmapdist.progress import log
+from dmapdist.runtime.partitioned import Parts
+from dmapdist.runtime.reordering import load_rows
+from dmapdist.runtime.shuffle import Layout, Mailboxes, as_records, fetch_rows, post_rows
+from dmapdist.storage.locations import Location
+from dmapdist.storage.scratch import Scratch
+
+if TYPE_CHECKING:
+    from dmapdist.fit.fitting import Fitting
+    from dmapdist.fit.strays import Strays
+
+SHARE_OF_RUN = 0.025
+"""A checkpoint is skipped if it would take their total past this share of the time so far."""
+_MANIFEST = "manifest.json"
+_INTEGER = np.dtype(np.int64)
+# What a first checkpoint is assumed to cost.
+_LEAST_SECONDS, _SAMPLES_PER_SECOND = 0.03, 2e6
+# Starting again on more workers repeats the set-up, so first spend as long on solving.
+_SOLVING_PER_SETUP = 1.0
+
+Offer = Callable[[Callable[[], Parts], bool], None]
+"""Told after each step how to get the iterate, and whether the end is near."""
+
+
+class _Damaged(Exception):
+    pass
+
+
+class Checkpoints:
+    """Those of one job, which ``key`` identifies by its settings and its input. No ``location``, no checkpoints."""
+
+    def __init__(self, location: Location | None = None, key: str = "") -> None:
+        self.location, self.key = location, key
+        self.resumed_from: str | None = None
+        self.layout: Layout | None = None
+        self.seconds = 0.0
+        """Spent on saving."""
+        self._started = self._attempt_started = time.monotonic()
+        self._inherited = False
+        """What is stored comes from an earlier attempt. Using one's own would make the bits depend on timing."""
+        self._first_step: float | None = None
+        self._last_seconds: float | None = None
+        self._starts: dict[str, Parts] = {}
+        self._unsaved: dict[str, Callable[[], Parts]] = {}
+        self._saved: dict[str, Any] = {}
+
+    def begin_attempt(self) -> None:
+        self._attempt_started, self._inherited = time.monotonic(), True
+
+    def release(self) -> None:
+        """The solves are over, for good or ill. Let go of the workers' memory."""
+        self.layout, self._starts, self._unsaved = None, {}, {}
+
+    def begin_round(self, fitting: "Fitting", layout: Layout, strays: "Strays") -> None:
+        """Follow the solves on this layout. The first round at the saved ε gets the saved strays and iterates."""
+        fitting.runner.begin_iterating()
+        self._scratch, self._pieces, self._strays = fitting.scratch, fitting.pieces, strays
+        if layout is not self.layout:
+            self.layout, self._starts, self._unsaved, self._saved, self._first_step = layout, {}, {}, {}, None
+            if self._inherited:
+                self._restore()
+
+    def take_start(self, stage: str) -> Parts | None:
+        return self._starts.pop(stage, None)
+
+    @contextmanager
+    def solving(self, stage: str) -> Iterator[Offer]:
+        try:
+            yield partial(self._offer, stage)
+        except BaseException as error:
+            # Ctrl-C, SIGTERM and the signals of workflow engines, none of which is an Exception.
+            if not isinstance(error, Exception) and self.location and self.layout and self._unsaved:
+                with suppress(Exception):
+                    self._save()
+            raise
+        finally:
+            if stage == "lanczos":
+                self._unsaved.pop(stage, None)  # it holds the whole basis
+
+    def _offer(self, stage: str, iterate: Callable[[], Parts], nearly_done: bool) -> None:
+        if self.location is None or self.layout is None:
+            return
+        now, space = time.monotonic(), self.layout.space
+        self._unsaved[stage] = iterate
+        self._first_step = self._first_step or now
+        earned = now - self._first_step >= _SOLVING_PER_SETUP * (self._first_step - self._attempt_started)
+        if earned and not nearly_done and space.count >= space.runner.threads and space.runner.could_grow():
+            self._save()
+            raise WorkersChanged("More workers have joined.")
+        guess = _LEAST_SECONDS + self._pieces[-1].stop / _SAMPLES_PER_SECOND / space.runner.threads
+        if self.seconds + (self._last_seconds or guess) <= SHARE_OF_RUN * (now - self._started):
+            self._save()
+
+    def _save(self) -> None:
+        """The manifest is replaced last and in one step, so a crash leaves the previous checkpoint whole."""
+        assert self.location and self.layout
+        began, files, strays = time.monotonic(), Scratch(self.location), self._strays
+        self.location.make_folder()
+        saved = self._saved | {stage: self._save_iterate(files, iterate()) for stage, iterate in self._unsaved.items()}
+        stage = "lanczos" if "lanczos" in self._unsaved else "sinkhorn"
+        manifest = {
+            "key": self.key,
+            "epsilon": strays.epsilon,
+            "stage": stage,
+            "iterates": saved,
+            "strays": {"rows": strays.rows.tolist(), "weight": strays.weight, "size": strays.size},
+        }
+        (self.location / _MANIFEST).write(json.dumps(manifest).encode())
+        self._saved, self._unsaved, self._inherited = saved, {}, False
+        current = (_MANIFEST, *(entry["name"] for entry in saved.values()))
+        if stale := [(self.location / name).path for name in self.location.children() if not name.startswith(current)]:
+            self.location.filesystem.rm(stale)
+        self.layout.space.runner.note_progress()
+        self._last_seconds = time.monotonic() - began
+        self.seconds += self._last_seconds
+        log.debug("checkpoint: saved in %s after %.3f s", stage, self._last_seconds)
+
+    def _save_iterate(self, files: Scratch, values: Parts) -> dict[str, Any]:
+        assert self.layout
+        space, name = self.layout.space, uuid.uuid4().hex[:12]
+        kind, columns = space.collect(_type_and_columns, values)[0]
+        boxes = Mailboxes(files, name, _record_type(kind, columns))
+        ranges = post_rows(self.layout, boxes, space.map(_records, boxes.dtype, self.layout.rows, values), self._pieces)
+        files.write(f"{name}-ranges", np.array(ranges, _INTEGER))
+        return {"name": name, "type": kind, "columns": columns, "parts": space.count, "piece": self._pieces[0].stop}
+
+    def _restore(self) -> None:
+        content = (self.location / _MANIFEST).read() if self.location else None
+        if content is None:
+            return
+        try:
+            manifest = json.loads(content)
+            if manifest["key"] != self.key:
+                log.info("checkpoint: not used, because the input or the settings have changed")
+                return
+            if manifest["epsilon"] != self._strays.epsilon:  # an automatic ε may be tried, and then replaced
+                return
+            self._starts = {stage: self._load_iterate(entry) for stage, entry in manifest["iterates"].items()}
+        except (_Damaged, FileNotFoundError, ValueError, IndexError):
+            log.warning("checkpoint: not used, because it is damaged")
+            return
+        strays, found = self._strays, manifest["strays"]
+        strays.rows, strays.weight, strays.size = np.array(found["rows"], np.int64), found["weight"], found["size"]
+        self._saved, self.resumed_from = manifest["iterates"], manifest["stage"]
+        self._inherited = False
+        log.info("checkpoint: resuming in %s", self.resumed_from)
+
+    def _load_iterate(self, entry: dict[str, Any]) -> Parts:
+        assert self.location and self.layout
+        files, count, step = Scratch(self.location), self._pieces[-1].stop, entry["piece"]
+        pieces = [slice(start, min(start + step, count)) for start in range(0, count, step)]
+        boxes = Mailboxes(files, entry["name"], _record_type(entry["type"], entry["columns"]))
+        ranges = files.read(f"{boxes.name}-ranges", _INTEGER, 0, len(pieces) * entry["parts"] * 2)
+        ranges = ranges.reshape(len(pieces), entry["parts"], 2)
+        readers: list[Callable[[], Array]] = [partial(_read, boxes, *call) for call in zip(ranges, pieces, strict=True)]
+        return load_rows(self.layout, self._scratch, pieces, readers, boxes.dtype["values"])
+
+
+def _record_type(kind: str, columns: int) -> np.dtype:
+    return np.dtype([("row", _INTEGER), ("check", np.uint64), ("values", kind, (columns,))])
+
+
+def _type_and_columns(values: Array) -> tuple[str, int]:
+    return values.dtype.str, values.shape[1]
+
+
+def _checksums(rows: Array, values: Array) -> Array:
+    return np.ascontiguousarray(values).view(np.uint32).sum(axis=1, dtype=np.uint64) + ~rows.astype(np.uint64)
+
+
+def _records(dtype: np.dtype, rows: Array, values: Array) -> Array:
+    return as_records(dtype, rows, _checksums(rows, values), values)
+
+
+def _read(boxes: Mailboxes, ranges: Array, piece: slice) -> Array:
+    records = fetch_rows(boxes, ranges, piece)
+    rows = np.arange(piece.start, piece.stop)
+    if not np.array_equal(records["check"], _checksums(rows, records["values"])):
+        raise _Damaged
+    return records["values"]

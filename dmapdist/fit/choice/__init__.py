@@ -1,0 +1,1 @@
+"""The kernel, the width and the method for data and settings."""

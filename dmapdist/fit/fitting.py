@@ -1,0 +1,122 @@
+"""What the stages of a fit share, and what a method hands back."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+from scipy.sparse import csr_array
+
+from dmapdist.arrays import Array, Rows
+from dmapdist.errors import BandwidthError, DmapError, InputError
+from dmapdist.fit.checkpoints import Checkpoints
+from dmapdist.fit.choice.bandwidth import Profile, choose_epsilon, measure_profile
+from dmapdist.fit.error_bars import ErrorBars, Summary
+from dmapdist.fit.like.warm_start import WarmStart
+from dmapdist.fit.settings import Settings
+from dmapdist.fit.survey import Survey
+from dmapdist.fit.target import Target
+from dmapdist.inputs.points import Points
+from dmapdist.runtime.runner import Runner
+from dmapdist.solvers.accuracy import SMALLEST_EIGENVALUE
+from dmapdist.storage.scratch import Scratch
+
+
+class Unaffordable(DmapError):
+    """The Gaussian kernel that was chosen automatically turns out to cost too much."""
+
+
+class Evidence(NamedTuple):
+    """What the last pass learns from one piece."""
+
+    exact_rows: Any = None
+    sampling: Summary | None = None
+
+
+@dataclass(frozen=True)
+class Fitting:
+    settings: Settings
+    runner: Runner
+    scratch: Scratch
+    labelled: Points
+    points: Points
+    """Without labels, and readable by every worker."""
+    survey: Survey
+    checkpoints: Checkpoints = field(default_factory=Checkpoints)
+    warm_start: WarmStart | None = None
+    affinities: csr_array | None = None
+    """A precomputed kernel, for which the points are only row numbers."""
+    spare_solves: float = np.inf
+    """How often strays may force a new solve before another kernel is the better buy."""
+    target: Target | None = None
+    untargeted: "Fitting | None" = None
+    """Once the weights are the target's: the job with those that were given."""
+
+    @property
+    def period(self) -> Array:
+        return self.settings.periods(self.points.features)
+
+    @property
+    def pieces(self) -> list[slice]:
+        return self.survey.pieces
+
+    @property
+    def profile(self) -> Profile:
+        return self.survey.once(
+            "profile", lambda: measure_profile(self.survey, self.period, self.settings.epsilon == "auto")
+        )
+
+    @property
+    def automatic_epsilon(self) -> float:
+        n_modes, features = self.settings.n_modes, len(self.survey.varying)
+        return self.survey.once("epsilon", lambda: choose_epsilon(self.profile, n_modes, features))
+
+    def too_narrow(self, epsilon: float, evidence: str) -> BandwidthError:
+        suggested = max(self.automatic_epsilon, 3 * epsilon)
+        message = (
+            f"epsilon={epsilon:.3g} is too small for this data: {evidence}. Try epsilon={suggested:.2g}, or 'auto'."
+        )
+        return BandwidthError(message, suggested)
+
+    def check_eigenvalues(self, epsilon: float | None, gaps: Array, smallest: float = SMALLEST_EIGENVALUE) -> None:
+        """Refuse modes whose eigenvalue is lost in rounding. Some kernels have no ε."""
+        usable = int(np.count_nonzero(1 - gaps >= smallest))
+        if usable >= self.settings.n_modes:
+            return
+        lost = f"the eigenvalue of mode {usable + 1} is below {SMALLEST_EIGENVALUE:g}, so it has no rate"
+        if epsilon is None:
+            raise InputError(f"There are too few samples for {self.settings.n_modes} modes: {lost}. Ask for {usable}.")
+        suggested = min(self.automatic_epsilon, epsilon / 4)
+        raise BandwidthError(
+            f"epsilon={epsilon:.3g} is too large for {self.settings.n_modes} modes: {lost}. "
+            f"{f'Ask for at most {usable} modes, or try' if usable else 'Try'} epsilon={suggested:.2g}.",
+            suggested,
+        )
+
+
+@dataclass(frozen=True)
+class Fit:
+    """A method's answer, with the per-sample variables still to be made, one piece of the input at a time."""
+
+    epsilon: float
+    gaps: Array
+    residuals: Array
+    sinkhorn_residuals: list[float]
+    lanczos_residuals: list[float]
+    make_rows: Callable[..., tuple[Rows, Evidence]]
+    """Called on a worker with a piece, its values, its weights and its ``arguments``."""
+    arguments: list[tuple[Any, ...]]
+    empty_rows: Rows
+    """What ``make_rows`` would give for no rows."""
+    attributes: dict[str, Any]
+    audit: Callable[[list[Any]], dict[str, Any]] | None = None
+    """Turns every piece's exact rows into attributes, or raises ``AuditMiss``."""
+    error_bars: ErrorBars | None = None
+    variables: dict[str, Array] = field(default_factory=dict)
+    """Further variables, without a sample dimension."""
+
+
+def signs_from_probes(at_probes: Array) -> Array:
+    """The sign for each mode that makes a fixed mixture of its values at the survey's probes positive."""
+    mixture = np.random.default_rng(1).normal(size=len(at_probes))
+    return np.where(mixture @ at_probes < 0, -1.0, 1.0)

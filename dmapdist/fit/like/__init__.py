@@ -1,0 +1,1 @@
+"""What a fit takes over from an earlier result."""

@@ -1,0 +1,1 @@
+"""The solves of each method, and the loop that they share."""

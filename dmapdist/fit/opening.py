@@ -1,0 +1,94 @@
+"""Set a job up: workers, scratch space, readable points and their survey."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import distributed
+import numpy as np
+from scipy.sparse import csr_array
+
+from dmapdist.errors import InputError, SettingsError
+from dmapdist.fit.fitting import Fitting
+from dmapdist.fit.like.reference import Reference, open_reference
+from dmapdist.fit.methods.running import choose_rider
+from dmapdist.fit.settings import Settings
+from dmapdist.fit.survey import survey_points
+from dmapdist.fit.target import open_target
+from dmapdist.fit.wide import is_wide, keep_distances
+from dmapdist.inputs.points import Points
+from dmapdist.inputs.prepare.applying import with_unit_length
+from dmapdist.inputs.sources import as_points
+from dmapdist.resources import Resources
+from dmapdist.runtime.access import require_readable
+from dmapdist.runtime.connecting import open_runner
+from dmapdist.runtime.run import open_scratch
+from dmapdist.runtime.staging import stage_points
+from dmapdist.storage.workspace import Workspace
+
+
+def resolve_input(
+    source: Any, weights: Any, settings: Settings, like: Any, resources: Resources
+) -> tuple[Points, Settings, Reference | None]:
+    """The points and settings to use, and the earlier result from which they may have taken something over."""
+    if like is None:
+        return as_points(source, weights), settings, None
+    reference = open_reference(like, resources)
+    points = (
+        as_points(source, weights)
+        if settings.kernel_object.name == "precomputed"
+        else reference.prepare(source, weights)
+    )
+    return points, reference.pass_on(settings), reference
+
+
+@contextmanager
+def open_fitting(
+    points: Points,
+    settings: Settings,
+    client: distributed.Client | None,
+    resources: Resources,
+    workspace: Workspace | None = None,
+    affinities: csr_array | None = None,
+    target: Any = None,
+) -> Iterator[Fitting]:
+    """``workspace`` is the output's, if there is one."""
+    if points.count <= settings.n_modes:
+        raise InputError(f"n_modes={settings.n_modes} needs more than that many samples, and there are {points.count}.")
+    scratch_bytes = points.count * 8 * (2 * points.features + settings.n_modes + 8)
+    with open_runner(client, resources) as runner, open_scratch(runner, resources, workspace, scratch_bytes) as scratch:
+        require_readable(runner, points)
+        labelled = runner.survive(lambda: points.resolved(runner.run))
+        if settings.kernel_object.metric == "cosine":
+            labelled = with_unit_length(labelled)
+        if settings.period is not None and labelled.recipe.projects and not _is_declared(settings, labelled):
+            raise SettingsError("A period cannot be given for scaled or projected features. Scale the others yourself.")
+        if settings.period is None:
+            settings = replace(settings, period=labelled.period)
+        settings.periods(labelled.features)
+        # A period or a target function needs the features themselves.
+        if is_wide(labelled, runner) and not callable(target) and settings.period is None:
+            labelled = runner.survive(partial(keep_distances, labelled, runner, scratch, settings.tol))
+        staged = runner.survive(lambda: stage_points(labelled, runner, scratch))
+        density = None if target is None else runner.survive(lambda: open_target(target, labelled, runner, scratch))
+        rider = choose_rider(settings, staged, runner.memory)
+        survey = runner.survive(lambda: survey_points(runner, staged, settings.n_modes, rider))
+        yield Fitting(settings, runner, scratch, labelled, staged, survey, affinities=affinities, target=density)
+
+
+def prepare_once(points: Points, tol: float, client: distributed.Client | None, resources: Resources) -> Points:
+    """For several fits: the points with the passes of their preparation made, and a wide field's distances kept."""
+    with open_runner(client, resources) as runner:
+        points = runner.survive(partial(points.resolved, runner.run))
+        if not is_wide(points, runner):
+            return points
+        with open_scratch(runner, resources, None, 8 * points.count * points.features) as scratch:
+            kept = runner.survive(partial(keep_distances, points, runner, scratch, tol))
+            return replace(kept, values=kept.values[slice(0, kept.count)])
+
+
+def _is_declared(settings: Settings, points: Points) -> bool:
+    declared = replace(settings, period=points.period)
+    return bool(np.allclose(settings.periods(points.features), declared.periods(points.features), rtol=1e-9, atol=0))

@@ -1,0 +1,190 @@
+"""Plain and labelled arrays, and groups of them."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import scipy.sparse
+import xarray as xr
+import zarr
+
+from dmapdist.errors import InputError
+from dmapdist.inputs.field_grid import FieldGrid, plain_attributes
+from dmapdist.inputs.formats.request import Opened, Request
+from dmapdist.inputs.formats.zarr_stores import StoredArray
+from dmapdist.inputs.matching import find_features, listed, take_features
+from dmapdist.inputs.points import Points
+from dmapdist.inputs.prepare.recipe import Recipe
+from dmapdist.inputs.views import View, is_dask, map_rows
+
+INGESTED = "dmapdist_points"
+"""Marks the points that ``ingest`` wrote. Its value holds their periods."""
+_LAZY_LABELS = 2**22
+_TIME_DIMS = ("time", "valid_time", "times", "t", "date")
+
+
+def read_group(group: Mapping[Any, Any], request: Request) -> Opened:
+    variable = request.choose("variable", group) or only_candidate(group, request.name)
+    if isinstance(group, xr.Dataset) and INGESTED in request.find(group, variable).attrs:
+        return _read_ingested(group, request)
+    opened = read_array(request.find(group, variable), replace(request, variable=None))
+    named = {key: group[key] for key in group.variables} if isinstance(group, xr.Dataset) else group
+    return Opened(opened.points, named, variable)
+
+
+def _read_ingested(store: xr.Dataset, request: Request) -> Opened:
+    array = store.set_coords(store.attrs["labels"])["points"]
+    stored = Recipe.of(store)
+    period = tuple(period or None for period in array.attrs[INGESTED]) or None
+    points = _labelled_points(array, replace(request, sample_dim=str(array.dims[0]), like=None))
+    points = replace(points, period=period, recipe=Recipe(stored.names, stored.grid, reading=stored.reading))
+    return Opened(_take_columns(points, request), {key: store[key] for key in store.variables}, ingested=True)
+
+
+def read_array(array: Any, request: Request) -> Opened:
+    request.refuse("variable", because="is a single array")
+    if isinstance(array, xr.DataArray):
+        opened = Opened(_labelled_points(array, request), array.coords)
+    else:
+        request.refuse("sample_dim", because="has no named dimensions")
+        opened = Opened(_plain_points(array, request))
+    return replace(opened, points=_take_columns(opened.points, request))
+
+
+def _take_columns(whole: Points, request: Request) -> Points:
+    if request.columns is None:
+        return whole
+    names = whole.recipe.names
+    given = np.arange(whole.features) if names is None else names
+    columns = find_features(given, np.array(request.columns, object), request.name)
+    points = take_features(whole, columns)
+    if names is None and whole.recipe.grid is None:
+        # Remember which columns these were, for new data of the same width.
+        reading = {"positions": columns.tolist(), "width": whole.features}
+        points = replace(points, recipe=replace(points.recipe, reading=reading))
+    return points
+
+
+def sliceable(array: Any, name: str) -> Any:
+    """A NumPy array, a Dask array, or a stored array whose slices are read on demand."""
+    if isinstance(array, xr.DataArray):
+        array = array.variable
+    if isinstance(array, xr.Variable):
+        return array.data if array.chunks or array._in_memory else StoredArray(array, name)
+    if isinstance(array, zarr.Array):
+        return StoredArray(array, name)
+    if is_dask(array) or isinstance(array, StoredArray | np.memmap | View):
+        return array
+    if scipy.sparse.issparse(array):
+        raise InputError("Points must be dense. Reduce a sparse matrix first, for instance by PCA.")
+    if np.ma.is_masked(array):
+        raise InputError(f"Row {np.argwhere(array.mask)[0, 0]:,} of {name} has a masked value.")
+    try:
+        return np.asarray(array)
+    except ValueError as error:
+        raise InputError(f"Cannot read {name} as an array: {error}") from error
+
+
+def only_candidate(group: Mapping[Any, Any], name: str) -> str:
+    if "points" in group:
+        return "points"
+    bounds = {str(getattr(group[key], "attrs", {}).get("bounds")) for key in getattr(group, "coords", ())}
+    keys = [str(key) for key in group if key not in bounds and not str(key).endswith(("_bnds", "_bounds"))]
+    numeric = {key: group[key] for key in keys if np.dtype(getattr(group[key], "dtype", object)).kind in "biuf"}
+    tables = [key for key, array in numeric.items() if len(array.shape) >= 2]
+    # A mask or the cells' areas is not a series of samples.
+    series = [key for key, array in numeric.items() if _time_dim(array)]
+    candidates = [key for key in tables if key in series] or tables or series or list(numeric)
+    if len(candidates) != 1:
+        found = f"several ({listed(sorted(candidates))}); choose one with variable= (--variable)"
+        raise InputError(f"Points need an array of numbers, and {name} has {found if candidates else 'none'}.")
+    return candidates[0]
+
+
+def _time_dim(array: Any) -> Any:
+    dims = getattr(array, "dims", ())
+    named = (dim for dim in dims if str(dim).lower() in _TIME_DIMS)
+    dated = (dim for dim in dims if dim in array.coords and _holds_dates(array[dim]))
+    return next(named, None) or next(dated, None)
+
+
+def _holds_dates(label: xr.DataArray) -> bool:
+    return label.dtype.kind == "M" or "calendar" in label.encoding
+
+
+def _plain_points(array: Any, request: Request) -> Points:
+    chunk_rows = (array.shards or array.chunks)[0] if isinstance(array, zarr.Array) and array.ndim else 1
+    values, like = sliceable(array, request.name), request.like
+    if like and like.grid and values.shape[1:] == like.grid.shape:
+        values = map_rows(values, like.grid.features)
+    elif len(values.shape) == 1 and request.series:
+        values = map_rows(values, partial(np.expand_dims, axis=1))
+    return Points(values, chunk_rows=chunk_rows)
+
+
+def _labelled_points(array: xr.DataArray, request: Request) -> Points:
+    if request.sample_dim is not None and request.sample_dim not in array.dims:
+        raise InputError(f"There is no dimension {request.sample_dim!r} in {request.name}. It has {array.dims}.")
+    time = _time_dim(array)
+    samples = request.choose("sample_dim", array.dims) or time
+    if samples is None and request.like and request.like.grid and set(array.dims) == set(request.like.grid.sizes):
+        samples = request.like.reading["sample_dim"]
+        array = array.expand_dims(samples)
+    if samples is None and array.ndim != 2 and not (array.ndim == 1 and request.series):
+        raise InputError(
+            f"Points must have two dimensions (sample, feature), a time dimension or a sample_dim= (--sample-dim), "
+            f"and {request.name} has {array.dims}."
+        )
+    samples = samples or array.dims[0]
+    chunks = array.encoding.get("shards") or array.encoding.get("chunks") or array.encoding.get("chunksizes")
+    chunk_rows = chunks[array.dims.index(samples)] if chunks and len(chunks) == array.ndim else 1
+    array = array.transpose(samples, ...)
+
+    def labels(dimension: Any, renamed: str) -> dict[str, xr.Variable]:
+        return {
+            renamed if key == dimension else str(key): xr.Variable(renamed, _label_data(label), plain_attributes(label))
+            for key, label in array.coords.variables.items()
+            if label.dims == (dimension,) and not _is_stacked(array, key)
+        }
+
+    values, grid, feature_labels = sliceable(array, request.name), None, {}
+    if array.ndim == 1:
+        values = map_rows(values, partial(np.expand_dims, axis=1))
+    elif array.size and array.dtype.kind in "biuf" and (array.ndim > 2 or (samples == time and _has_holes(array))):
+        grid = FieldGrid.of(array[0])
+        if not len(grid.cells):
+            raise InputError(f"Every cell of the first sample in {request.name} is missing.")
+        values, feature_labels = map_rows(values, replace(grid, coords=_axes(grid)).features), grid.labels()
+    else:
+        feature_labels = labels(array.dims[1], "feature")
+    names = feature_labels["feature"].values if "feature" in feature_labels and grid is None else None
+    return Points(
+        values,
+        chunk_rows=chunk_rows,
+        sample_dim=str(samples),
+        sample_labels=labels(samples, str(samples)),
+        feature_labels=feature_labels,
+        recipe=Recipe(names, grid, reading={"sample_dim": str(samples)} if grid or request.sample_dim else {}),
+    )
+
+
+def _label_data(label: xr.Variable) -> Any:
+    """A long stored label stays on disk."""
+    long = label.size > _LAZY_LABELS and not label._in_memory and not label.chunks and label.dtype.kind in "biufM"
+    return (label.chunk(_LAZY_LABELS) if long else label).data
+
+
+def _has_holes(array: xr.DataArray) -> bool:
+    """An unstructured grid has land too. A Dask array is not computed only to find out."""
+    return not array.chunks and bool(array[0].isnull().any())
+
+
+def _axes(grid: FieldGrid) -> dict[str, xr.Variable]:
+    return {name: label for name, label in grid.coords.items() if name in grid.sizes}
+
+
+def _is_stacked(array: xr.DataArray, key: Any) -> bool:
+    """The tuples of a MultiIndex, which no store can hold. Its levels are labels of their own."""
+    return key in array.dims and key in array.xindexes and array.xindexes.is_multi(key)

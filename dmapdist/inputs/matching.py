@@ -1,0 +1,68 @@
+"""Put one table's features in the order of another's."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from dmapdist.arrays import Array
+from dmapdist.errors import InputError
+from dmapdist.inputs.points import Points
+from dmapdist.inputs.prepare.recipe import Recipe
+from dmapdist.inputs.views import map_rows
+
+
+def match_features(points: Points, wanted: Recipe, count: int, name: str) -> Points:
+    """By place on the grid or by name where both have those, and otherwise by position."""
+    given = points.recipe
+    if wanted.grid is not None and given.grid is not None:
+        if set(wanted.grid.sizes) != set(given.grid.sizes):
+            raise InputError(f"The dimensions of {name} are {list(given.grid.sizes)}, not {list(wanted.grid.sizes)}.")
+        numbers = given.grid.unstack(xr.DataArray(np.arange(points.features), dims="feature"))
+        columns = wanted.grid.per_feature(numbers, f"The cells of {name}")
+        if np.isnan(columns).any():
+            raise InputError(f"Values are missing in {name} at {np.isnan(columns).sum():,} cells that are needed.")
+        points = take_features(points, columns.astype(int))
+    elif wanted.names is not None and given.names is not None:
+        points = take_features(points, find_features(given.names, wanted.names, name))
+    elif points.features != count:
+        raise InputError(f"There are {points.features:,} features in {name}, and {count:,} are needed.")
+    return points
+
+
+def find_features(given: Array, wanted: Array, name: str) -> Array:
+    if np.array_equal(given, wanted):
+        return np.arange(len(given))
+    index = pd.Index([str(label) for label in given])
+    if index.has_duplicates:
+        raise InputError(f"Several features of {name} are called {index[index.duplicated()][0]!r}.")
+    columns = index.get_indexer(pd.Index([str(label) for label in wanted]))
+    if (columns < 0).any():
+        raise InputError(f"There is no feature {str(wanted[columns < 0][0])!r} in {name}. It has: {listed(given)}.")
+    return columns
+
+
+def take_features(points: Points, columns: Array) -> Points:
+    if np.array_equal(columns, np.arange(points.features)):
+        return points
+    recipe = points.recipe
+    return replace(
+        points,
+        values=map_rows(points.values, partial(np.take, indices=columns, axis=1)),
+        feature_labels={name: label[columns] for name, label in points.feature_labels.items()},
+        period=points.period and tuple(points.period[column] for column in columns),
+        recipe=replace(
+            recipe,
+            names=None if recipe.names is None else recipe.names[columns],
+            grid=recipe.grid and replace(recipe.grid, cells=recipe.grid.cells[columns]),
+        ),
+    )
+
+
+def listed(names: Iterable[object], most: int = 30) -> str:
+    """Names for a message."""
+    texts = [str(name) for name in names]
+    return ", ".join(texts[:most] + ["…"] * (len(texts) > most)) or "none"

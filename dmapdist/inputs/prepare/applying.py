@@ -1,0 +1,124 @@
+"""Apply a recipe: scale the features, project them, and add delayed copies."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from dmapdist.arrays import Array
+from dmapdist.errors import InputError, SettingsError
+from dmapdist.inputs.points import Points
+from dmapdist.inputs.prepare.moments import Run, mean_and_spread, principal_axes
+from dmapdist.inputs.prepare.recipe import Recipe
+from dmapdist.inputs.timeline import Timeline
+from dmapdist.inputs.views import Delayed, keep_ranges, map_rows
+
+
+def check_recipe(points: Points, recipe: Recipe) -> None:
+    """Refuse what cannot work, before any pass over the data."""
+    if recipe.standardize and not points.count:
+        raise InputError("There are no samples to standardise.")
+    if recipe.pca is not None:
+        if any(points.period or ()):
+            raise SettingsError("pca cannot mix periodic features. Use their sines and cosines, or leave pca out.")
+        if recipe.pca > min(points.features, points.count - 1):
+            raise SettingsError(
+                f"pca={recipe.pca} is more than {points.count:,} samples of {points.features:,} features can give."
+            )
+    if recipe.delays:
+        longest = int(np.diff(_timeline(points).edges).max())
+        if longest <= recipe.delays * recipe.lag:
+            raise InputError(
+                f"delays={recipe.delays} with lag={recipe.lag} needs more than {recipe.delays * recipe.lag} "
+                f"consecutive rows of one trajectory without a gap in time, and the longest run has {longest}."
+            )
+
+
+def learn_and_apply(points: Points, run: Run) -> Points:
+    """Measure what the points' recipe still lacks, then apply it."""
+    recipe = points.recipe
+    mean, spread = mean_and_spread(points.values, run)
+    scale = np.ones(points.features) if recipe.scale is None else recipe.scale
+    # An angle has no mean, and its period already gives it a scale.
+    periodic = np.array([bool(period) for period in points.period or [None] * points.features])
+    if recipe.standardize:
+        scale = scale / np.where((spread > 0) & ~periodic, spread, 1)
+    recipe = replace(recipe, offset=np.where(periodic, 0, mean), scale=scale)
+    if recipe.pca is not None:
+        components, variances = principal_axes(points.values, mean, scale, recipe.pca, run)
+        recipe = replace(recipe, components=components, variances=variances)
+    return apply_recipe(replace(points, pending=None), recipe)
+
+
+def apply_recipe(origin: Points, recipe: Recipe) -> Points:
+    points = replace(origin, recipe=recipe, origin=origin if recipe.projects or recipe.delays else None)
+    if recipe.projects:
+        # Tasks need only the numbers.
+        arithmetic = Recipe(offset=recipe.offset, scale=recipe.scale, components=recipe.components)
+        points = replace(points, values=map_rows(points.values, arithmetic.project))
+    if recipe.components is not None:
+        names = np.array([f"PC{i + 1}" for i in range(points.features)], object)
+        points = replace(points, feature_labels={"feature": xr.Variable("feature", names)}, period=None)
+    elif recipe.scale is not None and points.period is not None:
+        scaled = zip(points.period, recipe.scale, strict=True)
+        points = replace(points, period=tuple(period * float(by) if period and by else None for period, by in scaled))
+    points = _delay(points, recipe.delays, recipe.lag) if recipe.delays else points
+    return (
+        with_unit_length(replace(points, recipe=replace(recipe, unit_length=False))) if recipe.unit_length else points
+    )
+
+
+def with_unit_length(points: Points) -> Points:
+    if points.recipe.unit_length:
+        return points
+    if any(points.period or ()):
+        raise SettingsError("The cosine metric makes no sense for periodic features.")
+    values, recipe = map_rows(points.values, _unit_rows), replace(points.recipe, unit_length=True)
+    return replace(points, values=values, recipe=recipe, origin=points.origin or points, delayed=None)
+
+
+def _unit_rows(block: Array) -> Array:
+    norms = np.sqrt(np.square(block, dtype=np.float64).sum(axis=1, keepdims=True))
+    if (norms == 0).any():
+        raise InputError("A sample is all zeros, so it has no direction for the cosine metric. Leave such rows out.")
+    with np.errstate(invalid="ignore"):  # the survey names rows that are not finite
+        return (block / norms).astype(np.result_type(block.dtype, np.float32))
+
+
+def _timeline(points: Points) -> Timeline:
+    return points.timeline or Timeline(np.array([0, points.count]))
+
+
+def _delay(points: Points, delays: int, lag: int) -> Points:
+    timeline, copies = _timeline(points), delays + 1
+    starts, stops = timeline.edges[:-1] + delays * lag, timeline.edges[1:]
+    delayed = Delayed(points.values, delays, lag, starts[starts < stops], stops[starts < stops])
+
+    def newest(array: Any) -> Any:
+        return None if array is None else keep_ranges(array, delayed.starts, delayed.stops)
+
+    dim = points.sample_dim
+    sample_labels = {name: xr.Variable(dim, newest(v.data), v.attrs) for name, v in points.sample_labels.items()}
+    sample_labels["input_row"] = xr.Variable(dim, delayed.source_rows(slice(None)), {"long_name": "row of the input"})
+    feature_labels = {
+        name: xr.Variable("feature", np.tile(label.values, copies), label.attrs)
+        for name, label in points.feature_labels.items()
+    }
+    behind = np.repeat(np.arange(copies) * lag, points.features)
+    feature_labels["delay"] = xr.Variable("feature", behind, {"long_name": "time steps behind the sample"})
+    if "feature" in feature_labels:
+        names = zip(feature_labels["feature"].values, behind, strict=True)
+        unique = np.array([f"{name}[t-{back}]" if back else str(name) for name, back in names], object)
+        feature_labels["feature"] = xr.Variable("feature", unique)
+    return replace(
+        points,
+        values=delayed.array(),
+        weights=newest(points.weights),
+        chunk_rows=1,
+        sample_labels=sample_labels,
+        feature_labels=feature_labels,
+        period=points.period and points.period * copies,
+        timeline=replace(timeline, edges=np.concatenate([[0], np.cumsum(delayed.stops - delayed.starts)])),
+        delayed=delayed,
+    )

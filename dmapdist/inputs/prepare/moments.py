@@ -1,0 +1,100 @@
+"""Means, spreads and principal axes of a table, from passes over its rows."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import scipy.linalg
+
+from dmapdist.arrays import Array, check_finite
+from dmapdist.inputs.views import is_dask, steps
+from dmapdist.progress import log
+
+Run = Callable[[Callable[..., Any], Sequence[Sequence[Any]]], list[Any]]
+"""Runs a function once per list of arguments, on the job's workers, and returns the results in order."""
+
+_WHOLE_COVARIANCE = 1500
+_MOST_PASSES = 12
+_RESIDUAL = 1e-4
+_MOST_TASKS = 64
+_RETURNED_BYTES = 2**28
+
+
+def run_here(function: Callable[..., Any], calls: Sequence[Sequence[Any]]) -> list[Any]:
+    return [function(*call) for call in calls]
+
+
+def mean_and_spread(values: Any, run: Run) -> tuple[Array, Array]:
+    """Each feature's mean and standard deviation. A constant feature's is exactly 0."""
+    # Sums about a row of the data do not cancel as sums about zero would.
+    origin = np.asarray(values[0:1], np.float64)[0]
+    first, second = _total(values, run, _power_sums, origin.nbytes * 2, origin) / values.shape[0]
+    return origin + first, np.sqrt(np.maximum(second - first**2, 0))
+
+
+def principal_axes(values: Any, mean: Array, scale: Array, count: int, run: Run) -> tuple[Array, Array]:
+    """The leading axes of (values − mean) · scale as columns, and the variances along them."""
+    features, samples = len(mean), max(values.shape[0] - 1, 1)
+
+    def covariance_times(block: Array | None) -> Array:
+        size = 8 * features * (features if block is None else block.shape[1])
+        return _total(values, run, _scatter_times, size, mean, scale, block) / samples
+
+    if features <= max(_WHOLE_COVARIANCE, 4 * count):
+        variances, axes = _leading(covariance_times(None), count)
+    else:
+        variances, axes = _krylov_axes(covariance_times, features, count)
+    largest = axes[np.abs(axes).argmax(axis=0), np.arange(count)]
+    return axes * np.sign(largest), np.maximum(variances, 0)
+
+
+def _krylov_axes(times: Callable[[Array], Array], features: int, count: int) -> tuple[Array, Array]:
+    """Locally optimal block iteration: a pass is dear, and memory stays at three blocks."""
+    width = count + 10
+    basis = images = np.empty((features, 0))
+    block = np.random.default_rng(0).normal(size=(features, width))
+    for _ in range(_MOST_PASSES):
+        block = np.linalg.qr(np.hstack([basis, block]))[0][:, basis.shape[1] :]
+        basis, images = np.hstack([basis, block]), np.hstack([images, times(block)])
+        variances, rotation = _leading(basis.T @ images, min(2 * width, basis.shape[1]))
+        basis, images = basis @ rotation, images @ rotation
+        block = (images - basis * variances)[:, :width]
+        residual = np.linalg.norm(block[:, :count], axis=0).max()
+        if residual <= _RESIDUAL * variances[count - 1] + 1e-12 * variances[0]:
+            break
+    else:
+        log.info("The last principal axes are approximate, because their variances are nearly equal.")
+    return variances[:count], basis[:, :count]
+
+
+def _leading(matrix: Array, count: int) -> tuple[Array, Array]:
+    values, vectors = scipy.linalg.eigh(matrix, subset_by_index=(len(matrix) - count, len(matrix) - 1))
+    return values[::-1], vectors[:, ::-1]
+
+
+def _total(values: Any, run: Run, function: Callable[..., Array], result_bytes: int, *arguments: Any) -> Array:
+    ranges = steps(values.shape)
+    # Workers cannot read NumPy data or a Dask array for themselves.
+    local = isinstance(values, np.ndarray) or is_dask(values)
+    tasks = 1 if local else int(np.clip(_RETURNED_BYTES // result_bytes, 2, _MOST_TASKS))
+    size = -(-len(ranges) // tasks)
+    calls = [(values, ranges[first : first + size], *arguments) for first in range(0, len(ranges), size)]
+    return np.asarray(sum((run_here if local else run)(function, calls)))
+
+
+def _blocks(values: Any, ranges: list[slice], origin: Array) -> Iterator[Array]:
+    for rows in ranges:
+        block = np.asarray(values[rows])
+        check_finite(block, rows.start)
+        yield block - origin
+
+
+def _power_sums(values: Any, ranges: list[slice], origin: Array) -> Array:
+    return np.asarray(
+        sum(np.stack([np.einsum("ij->j", x), np.einsum("ij,ij->j", x, x)]) for x in _blocks(values, ranges, origin))
+    )
+
+
+def _scatter_times(values: Any, ranges: list[slice], mean: Array, scale: Array, block: Array | None) -> Array:
+    scaled = (np.multiply(x, scale, out=x) for x in _blocks(values, ranges, mean))
+    return np.asarray(sum(x.T @ (x if block is None else x @ block) for x in scaled))

@@ -1,0 +1,1 @@
+"""Sums of Gaussians on a sparse lattice."""

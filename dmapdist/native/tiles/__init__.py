@@ -1,0 +1,1 @@
+"""The Gaussian between tiles of nearby points."""

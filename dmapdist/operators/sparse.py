@@ -1,0 +1,255 @@
+"""A sparse symmetric kernel as one block of rows per partition.
+
+Its *nodes* are a partition's first rows. Any rows after them are copies of nodes.
+"""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import scipy.sparse
+from scipy.sparse import coo_array, csr_array
+
+from dmapdist.arrays import Array
+from dmapdist.native.sparse import aggregate, compact, multiply
+from dmapdist.operators.coarse import Coarse, spans_of
+from dmapdist.runtime.partitioned import Partitioned, Parts
+from dmapdist.runtime.runner import Handle, Runner
+from dmapdist.runtime.shuffle import Layout
+from dmapdist.solvers.graph_modes import GraphModes, graph_modes
+from dmapdist.solvers.markov import Markov
+
+_LARGEST_GROUP, _LARGEST_MERGER = 16, 4
+_COARSE_SHARE = 0.2
+_NO_COPIES = np.zeros(0, np.int32)
+
+
+class GraphRows(NamedTuple):
+    inner: csr_array
+    """Among the partition's own nodes."""
+    border: Array
+    """The nodes with links to other partitions."""
+    outer: csr_array
+    """From those to the halo."""
+    halo: list[Array]
+    """The nodes wanted from each partition."""
+    copies: Array
+    """The node that each later row copies."""
+
+
+@dataclass(frozen=True)
+class Graph:
+    """Applies G to partitioned blocks of vectors."""
+
+    space: Partitioned
+    rows: Parts
+    sends: list[tuple[int, int, Handle]]
+    """Receiver, sender, and the nodes to send, kept on the sender's worker."""
+    has_copies: bool
+    entries: int
+    halo_rows: int
+
+    def __call__(self, block: Parts) -> Parts:
+        block = self._on_nodes(block)
+        return self.space.map(_apply, self.rows, block, self._halos(block))
+
+    def as_type(self, dtype: type[np.floating]) -> "Graph":
+        return Graph(
+            self.space,
+            self.space.map(_as_type, self.rows, dtype),
+            self.sends,
+            self.has_copies,
+            self.entries,
+            self.halo_rows,
+        )
+
+    def coarsen(self, markov: Markov, n_modes: int) -> tuple[Coarse, Array] | None:
+        """The chain between groups of linked nodes, and its gaps. None if groups are too few."""
+        space, runner, scaling = self.space, self.space.runner, markov.scaling
+        mass = self._on_nodes(space.map(np.multiply, markov.weights, scaling.u))
+        labels, entries = space.map(_group, self.rows, mass), np.inf
+        counts = space.collect(_count, labels)
+        if sum(counts) < 4 * n_modes + 32:
+            return None
+        while True:
+            spans = spans_of(counts)
+            members = space.map(_members, labels, mass, spans)
+            flows = space.map(_group_flows, self.rows, members, self._halos(members), spans, sum(counts))
+            entries, before = sum(space.collect(getattr, flows, "nnz")), entries
+            # In many dimensions groups have so many links that one worker would take longer than all the rest.
+            most = min(max(self.entries * _COARSE_SHARE, 2e5), runner.memory / 400)
+            if entries <= most or entries > 0.7 * before or sum(counts) < 100 * n_modes + 1000:
+                break
+            labels = space.map(_merge_groups, labels, flows, spans)
+            counts = space.collect(_count, labels)
+        if markov.slowness:
+            flows = space.map(_with_waiting, flows, members, scaling.v, markov.slowness, spans)
+        modes = runner.task(_solve_groups, flows.handles, n_modes)
+        gaps = runner.fetch(_gaps, modes)
+        return Coarse(space, space.map(_row_labels, self.rows, labels), spans, modes), gaps
+
+    def _on_nodes(self, block: Parts) -> Parts:
+        return self.space.map(_add_copies, self.rows, block) if self.has_copies else block
+
+    def _halos(self, block: Parts) -> Parts:
+        calls = [(block.handles[sender], nodes, 0) for _, sender, nodes in self.sends]
+        received: list[list[Handle]] = [[] for _ in block.handles]
+        for (receiver, _, _), sent in zip(
+            self.sends, self.space.runner.map(np.take, calls, [send[1] for send in self.sends]), strict=True
+        ):
+            received[receiver].append(sent)
+        return Parts(received)
+
+
+def build_graph(space: Partitioned, links: Parts, spans: Parts, copies: Parts | None = None) -> Graph:
+    """From each partition's rows, with nodes numbered through all partitions, the graph max(links, linksᵀ)."""
+    runner, numbers, ends = space.runner, range(space.count), np.array([span.stop for span in spans.handles])
+    counts = np.array(space.collect(_links_per_partition, links, ends))
+    pairs = [(p, q) for p in numbers for q in numbers if counts[p, q] and p != q]
+    calls = [(links.handles[p], spans.handles[p], spans.handles[q]) for p, q in pairs]
+    reversed_links = dict(zip(pairs, runner.map(_reverse, calls, [p for p, _ in pairs]), strict=True))
+    incoming = Parts([[handle for (_, target), handle in reversed_links.items() if target == q] for q in numbers])
+    rows = space.map(_make_rows, links, incoming, spans, ends, copies or _NO_COPIES)
+    halos, entries, copy_counts = zip(*space.collect(_measure, rows), strict=True)
+    pairs = [(p, q) for p in numbers for q in numbers if halos[p][q]]
+    wanted = runner.map(_wanted, [(rows.handles[p], q) for p, q in pairs], [p for p, _ in pairs])
+    wanted = runner.map(np.copy, [(nodes,) for nodes in wanted], [q for _, q in pairs])
+    sends = [(p, q, nodes) for (p, q), nodes in zip(pairs, wanted, strict=True)]
+    return Graph(space, rows, sends, any(copy_counts), sum(entries), int(np.sum(halos)))
+
+
+def stored_graph(runner: Runner, spans: list[slice], stored: list[Any]) -> tuple[Layout, Graph]:
+    """A partition for each span of rows. ``stored`` has a matrix's data, indices and pointers, for tasks to slice."""
+    space, parts = Partitioned(runner, len(spans)), Parts(spans)
+    graph = build_graph(space, space.map(_stored_rows, parts, spans[-1].stop, *stored), parts)
+    return Layout(space, Parts([]), space.map(_row_numbers, parts), Parts([])), graph
+
+
+def side_by_side(blocks: list[csr_array]) -> csr_array:
+    return compact(scipy.sparse.hstack(blocks, format="csr"))
+
+
+def links_among(rows: GraphRows, index: Array) -> csr_array:
+    """G among some of a partition's rows."""
+    nodes = np.append(np.arange(rows.inner.shape[0]), rows.copies)[index]
+    return rows.inner[nodes][:, nodes]
+
+
+def _stored_rows(span: slice, count: int, data: Any, indices: Any, indptr: Any) -> csr_array:
+    pointers = indptr[span.start : span.stop + 1].ravel().astype(np.int64)
+    held = slice(int(pointers[0]), int(pointers[-1]))
+    parts = data[held].ravel(), indices[held].ravel().astype(np.int64), pointers - pointers[0]
+    return compact(csr_array(parts, shape=(len(pointers) - 1, count), copy=True))
+
+
+def _row_numbers(span: slice) -> Array:
+    return np.arange(span.start, span.stop)
+
+
+def _links_per_partition(links: csr_array, ends: Array) -> Array:
+    return np.diff([0, *(np.count_nonzero(links.indices < end) for end in ends)])
+
+
+def _reverse(links: csr_array, source: slice, target: slice) -> coo_array:
+    block = links[:, target].tocoo()
+    return coo_array(
+        (block.data, (block.col, block.row + np.int64(source.start))), shape=(block.shape[1], links.shape[1])
+    )
+
+
+def _make_rows(links: csr_array, incoming: list[coo_array], span: slice, ends: Array, copies: Array) -> GraphRows:
+    inner = compact(links[:, span])
+    inner = compact(inner.maximum(inner.T.tocsr()))
+    outside = np.flatnonzero((links.indices < span.start) | (links.indices >= span.stop))
+    sources = np.searchsorted(links.indptr, outside, side="right") - 1
+    outer = csr_array((links.data[outside], (sources, links.indices[outside])), shape=links.shape)
+    if incoming:
+        data, row, column = (
+            np.concatenate([getattr(part, name) for part in incoming]) for name in ("data", "row", "col")
+        )
+        outer = outer.maximum(csr_array((data, (row, column)), shape=links.shape))
+    border = np.flatnonzero(np.diff(outer.indptr))
+    halo, columns = np.unique(outer.indices, return_inverse=True)
+    pointers = np.append(outer.indptr[border], outer.nnz)
+    outer = compact(csr_array((outer.data, columns, pointers), shape=(len(border), len(halo))))
+    parts = np.split(halo, np.searchsorted(halo, ends[:-1]))
+    return GraphRows(
+        inner, border, outer, [part - start for part, start in zip(parts, [0, *ends], strict=False)], copies
+    )
+
+
+def _measure(rows: GraphRows) -> tuple[list[int], int, int]:
+    return [len(nodes) for nodes in rows.halo], rows.inner.nnz + rows.outer.nnz, len(rows.copies)
+
+
+def _wanted(rows: GraphRows, partition: int) -> Array:
+    return rows.halo[partition]
+
+
+def _as_type(rows: GraphRows, dtype: type[np.floating]) -> GraphRows:
+    inner, outer = (
+        csr_array((part.data.astype(dtype, copy=False), part.indices, part.indptr), part.shape)
+        for part in (rows.inner, rows.outer)
+    )
+    return rows._replace(inner=inner, outer=outer)
+
+
+def _add_copies(rows: GraphRows, block: Array) -> Array:
+    nodes = np.append(np.arange(rows.inner.shape[0]), rows.copies)
+    return (csr_array((np.ones(len(nodes)), (nodes, np.arange(len(nodes))))) @ block).astype(block.dtype)
+
+
+def _apply(rows: GraphRows, block: Array, halos: list[Array]) -> Array:
+    image = multiply(rows.inner, block)
+    if halos:
+        image[rows.border] += multiply(rows.outer, np.concatenate(halos))
+    return np.concatenate([image, image[rows.copies]]) if len(rows.copies) else image
+
+
+def _group(rows: GraphRows, mass: Array) -> Array:
+    return aggregate(rows.inner, mass[:, 0] > 0, _LARGEST_GROUP)
+
+
+def _merge_groups(labels: Array, flows: csr_array, span: slice) -> Array:
+    merged = aggregate(compact(flows[:, span]), np.ones(flows.shape[0], bool), _LARGEST_MERGER)
+    return np.append(merged, -1)[labels]
+
+
+def _count(labels: Array) -> int:
+    return int(labels.max()) + 1
+
+
+def _members(labels: Array, mass: Array, span: slice) -> Array:
+    """Each node's group among all partitions', and its mass there."""
+    return np.column_stack([span.start + np.maximum(labels, 0), mass[:, 0] * (labels >= 0)])
+
+
+def _group_flows(rows: GraphRows, members: Array, halos: list[Array], span: slice, total: int) -> csr_array:
+    def indicator(members: Array) -> csr_array:
+        groups = np.minimum(members[:, 0], total - 1).astype(np.int32)
+        return compact(csr_array((members[:, 1], groups, np.arange(len(members) + 1)), shape=(len(members), total)))
+
+    own = indicator(members)
+    flows = own.T.tocsr() @ rows.inner @ own
+    if halos:
+        flows += own[rows.border].T.tocsr() @ rows.outer @ indicator(np.concatenate(halos))
+    return flows[span]
+
+
+def _with_waiting(flows: csr_array, members: Array, v: Array, slowness: Array, span: slice) -> csr_array:
+    """A slow sample's extra stationary mass, as flow from its group to itself."""
+    groups = np.minimum(members[:, 0], span.stop - 1).astype(int)
+    return flows + csr_array((members[:, 1] * ((slowness - 1) / v)[:, 0], (groups - span.start, groups)), flows.shape)
+
+
+def _solve_groups(flows: list[csr_array], n_modes: int) -> GraphModes:
+    return graph_modes(scipy.sparse.vstack(flows, format="csr"), n_modes)
+
+
+def _gaps(modes: GraphModes) -> Array:
+    return modes.gaps
+
+
+def _row_labels(rows: GraphRows, labels: Array) -> Array:
+    labels = np.where(labels < 0, labels.max() + 1, labels).astype(np.int32)
+    return np.append(labels, labels[rows.copies])

@@ -1,0 +1,240 @@
+"""A result as the analysis sees it, and the checks on values that go with its samples."""
+
+import os
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import dask.array
+import numpy as np
+import pandas as pd
+import scipy.sparse
+import xarray as xr
+import zarr
+
+from dmapdist.arrays import Array
+from dmapdist.errors import InputError, SettingsError
+from dmapdist.inputs.prepare.recipe import Recipe
+from dmapdist.native.tiles.gaussian import Gaussian
+from dmapdist.resources import Resources
+from dmapdist.results.stored import open_result
+
+Result = xr.Dataset | str | os.PathLike[str]
+_NEEDED = ("eigenvalue", "rate", "eigenvector", "weight", "scaling", "stationary")
+
+
+class Frame(NamedTuple):
+    """The rows of an answer."""
+
+    dim: str
+    size: int
+    labels: dict[str, xr.Variable]
+
+
+class Values(NamedTuple):
+    """The user's values, with the samples first and in the result's order."""
+
+    array: Any
+    dims: tuple[str, ...]
+    """Those after the samples'."""
+    labels: dict[str, xr.Variable]
+    name: str | None
+    attrs: dict[str, Any]
+
+    @property
+    def width(self) -> int:
+        return int(np.prod(self.array.shape[1:]))
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        return dict(zip(self.dims, self.array.shape[1:], strict=True))
+
+
+@dataclass(frozen=True)
+class Fitted:
+    result: xr.Dataset
+
+    @classmethod
+    def of(cls, result: Result, resources: Resources | None = None) -> "Fitted":
+        if isinstance(result, str | os.PathLike):
+            result = open_result(result, storage_options=(resources or Resources()).storage_options)
+        if not isinstance(result, xr.Dataset) or "kernel" not in result.attrs:
+            raise SettingsError(
+                f"result must come from diffusion_map or open_result; this {type(result).__name__} does not."
+            )
+        if missing := [name for name in _NEEDED if name not in result]:
+            raise SettingsError(f"The result lacks the variable {missing[0]!r}.")
+        if "epsilon" in result.coords:
+            if result["epsilon"].ndim:
+                raise SettingsError("This is a sweep. Choose one fit, as in result.isel(epsilon=0).")
+            result = result.assign_attrs(epsilon=float(result["epsilon"])).drop_vars("epsilon")
+        if result["eigenvector"].ndim != 2 or not result.sizes.get("mode"):
+            raise SettingsError("The result must keep its samples and some modes. Select with a list: sel(mode=[1]).")
+        return cls(result.transpose(result["weight"].dims[0], ...))
+
+    @property
+    def samples(self) -> Frame:
+        dim = str(self.result["weight"].dims[0])
+        return Frame(dim, self.count, self.labels(dim))
+
+    @property
+    def count(self) -> int:
+        return self.result["weight"].size
+
+    @property
+    def n_modes(self) -> int:
+        return self.result.sizes["mode"]
+
+    @property
+    def features(self) -> int:
+        return self.result["points"].shape[1] if "points" in self.result else 0
+
+    @property
+    def epsilon(self) -> float:
+        return float(self.result.attrs["epsilon"])
+
+    @property
+    def tol(self) -> float:
+        return float(self.result.attrs["tol"])
+
+    @property
+    def period(self) -> Array:
+        return np.array(self.result.attrs["period"], np.float64).reshape(-1)
+
+    @property
+    def kernel(self) -> str:
+        return str(self.result.attrs["kernel"])
+
+    @property
+    def gaussian(self) -> Gaussian | None:
+        """None for the other kernels."""
+        return Gaussian(self.epsilon, self.period) if self.kernel == "gaussian" else None
+
+    @property
+    def eigenvalues(self) -> Array:
+        return self.result["eigenvalue"].values
+
+    @property
+    def inverse_step(self) -> Array:
+        """The matrix M for which P(φM) = φ. It is diag(1/μ), unless ``like=`` has rotated the modes."""
+        rotation = self.result["rotation"].values if "rotation" in self.result else None
+        if rotation is None or len(rotation) != self.n_modes:
+            return np.diag(1 / self.eigenvalues)
+        return rotation.T / self.eigenvalues @ rotation
+
+    @property
+    def rates(self) -> Array:
+        return self.result["rate"].values
+
+    @property
+    def unresolved(self) -> Array:
+        return self.result["unresolved"].values
+
+    @cached_property
+    def recipe(self) -> Recipe:
+        return Recipe.of(self.result)
+
+    @property
+    def input_labels(self) -> dict[str, xr.Variable]:
+        """Of the features as they were before scaling, projection and delays."""
+        if not (self.recipe.projects or self.recipe.delays):
+            return self.labels("feature")
+        return {} if self.recipe.names is None else {"feature": xr.Variable("feature", self.recipe.names)}
+
+    def labels(self, dim: str) -> dict[str, xr.Variable]:
+        return {str(name): label for name, label in self.result.coords.variables.items() if label.dims == (dim,)}
+
+    def values(self, given: Any, what: str, most_dims: int = 2) -> Values:
+        """``given`` may also name a variable of the result, or one of its features."""
+        if isinstance(given, str):
+            given = self._named(given, what)
+        elif isinstance(given, pd.Series | pd.DataFrame):
+            given = self._from_pandas(given)
+        if isinstance(given, xr.DataArray):
+            given = self._aligned(given, what)
+            labels = {
+                str(name): label for name, label in given.coords.variables.items() if given.dims[0] not in label.dims
+            }
+            name = None if given.name is None else str(given.name)
+            values = Values(given.data, tuple(map(str, given.dims[1:])), labels, name, dict(given.attrs))
+        else:
+            array = _as_array(given, what)
+            dims = ("column",) if array.ndim == 2 else tuple(f"dim_{axis}" for axis in range(1, array.ndim))
+            values = Values(array, dims, {}, None, {})
+        array = values.array
+        if not 1 <= array.ndim <= most_dims or not values.width:
+            wanted = "one value" if most_dims == 1 else "one value or a row of values"
+            raise InputError(f"{what} must have {wanted} per sample, not the shape {array.shape}.")
+        if array.dtype.kind not in "biuf":
+            raise InputError(f"{what} must be real numbers, not {array.dtype}.")
+        if array.shape[0] != self.count:
+            # A delay embedding has no sample for the first rows of each trajectory.
+            rows = self.result["input_row"].values if "input_row" in self.result.coords else None
+            if rows is None or array.shape[0] <= rows.max():
+                raise InputError(f"There are {self.count:,} samples, but {what} has {array.shape[0]:,} rows.")
+            array = array[rows]
+        return values._replace(array=array)
+
+    def mask(self, given: Any, what: str) -> Any:
+        array = self.values(given, what, most_dims=1).array
+        if array.dtype != bool:
+            raise InputError(f"{what} must be a boolean mask over the samples, not of type {array.dtype}.")
+        return array
+
+    def _named(self, name: str, what: str) -> xr.DataArray:
+        result = self.result
+        if name in result.variables:
+            return result[name]
+        if "feature" in result.coords and name in result["feature"].values:
+            return result["points"].sel(feature=name, drop=True).rename(name).drop_attrs(deep=False)
+        raise InputError(f"{what} is {name!r}, but the result has no such variable or feature.")
+
+    def _from_pandas(self, table: Any) -> xr.DataArray:
+        dim = self.samples.dim
+        coords = {} if isinstance(table.index, pd.RangeIndex) else {dim: table.index.to_numpy()}
+        if table.ndim == 1:
+            return xr.DataArray(table.to_numpy(), coords, dim, table.name)
+        across = str(table.columns.name or "column")
+        return xr.DataArray(table.to_numpy(), coords | {across: table.columns.to_numpy()}, (dim, across))
+
+    def _aligned(self, array: xr.DataArray, what: str) -> xr.DataArray:
+        dim = self.samples.dim
+        if dim not in array.dims:
+            return array
+        array = array.transpose(dim, ...)
+        ours, theirs = self.result.indexes.get(dim), array.indexes.get(dim)
+        if ours is None or theirs is None or ours.equals(theirs):
+            return array
+        if not theirs.is_unique:
+            if len(theirs) == len(ours):
+                raise InputError(f"{what} and the result have different labels along {dim!r}.")
+            return array
+        rows = theirs.get_indexer(ours)
+        if (rows < 0).any():
+            raise InputError(f"{what} has no entry for the sample {ours[np.argmin(rows)]!r} along {dim!r}.")
+        return array.isel({dim: rows})
+
+
+def unprepared(recipe: Recipe, differences: Array) -> Array:
+    """Differences of points as differences of the input's features. With delays, those of the newest copy."""
+    differences = differences[:, : differences.shape[1] // (recipe.delays + 1)]
+    if recipe.components is not None:
+        differences = differences @ recipe.components.T
+    if recipe.scale is None:
+        return differences
+    return np.divide(differences, recipe.scale, out=np.full_like(differences, np.nan), where=recipe.scale != 0)
+
+
+def _as_array(given: Any, what: str) -> Any:
+    if scipy.sparse.issparse(given):
+        return scipy.sparse.csr_array(given)
+    if isinstance(given, zarr.Array):
+        return dask.array.from_zarr(given)
+    if isinstance(given, dask.array.Array):
+        return given
+    if np.ma.is_masked(given):
+        return given.astype(float).filled(np.nan)
+    try:
+        return np.asarray(given)
+    except ValueError as error:
+        raise InputError(f"Cannot read {what} as an array: {error}") from error

@@ -1,0 +1,108 @@
+"""The chain on a lattice's sites. Samples are visited once on the way in and once on the way out.
+
+With G = A Aᵀ and D = diag(w u v), Pⁿx = v A Tⁿ⁻¹ Aᵀ(w u x) for the small matrix T = Aᵀ D A.
+"""
+
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from dmapdist.arrays import Array
+from dmapdist.native.lattice.bricks import Field
+from dmapdist.operators.absorbing import absorbing_correction
+from dmapdist.operators.grid import Grid, group_sites
+from dmapdist.reopened.on_lattice import Covering, OnLattice
+from dmapdist.reopened.spectral import Spectral
+from dmapdist.runtime.partitioned import Parts, on_arrays
+from dmapdist.runtime.runner import Handle
+from dmapdist.runtime.staging import StagedArray
+from dmapdist.runtime.tables import Derived, Stored, Table, side_by_side
+from dmapdist.solvers.linear import solve_absorbing
+from dmapdist.solvers.space import InMemory, Product
+
+
+class _Steps(NamedTuple):
+    on_sites: Array
+    """Aᵀ(w u), which T leaves as it is."""
+    degree: Array
+    """Ku on the nodes. Recomputing it there makes rows sum to 1 whatever the lattice's error."""
+
+
+class LatticeChain:
+    def __init__(self, lattice: OnLattice) -> None:
+        self._lattice, self._session = lattice, lattice.session
+        self._steps = self._session.runner.task(_steps, lattice.covering)
+        self.most_columns = self._session.spare_values / lattice.nodes
+
+    def apply(self, spectral: Spectral, values: Table, width: int) -> Stored:
+        session, measure = self._session, self._lattice.measure(values, width)
+        solved = session.runner.task(
+            _apply, self._lattice.covering, self._steps, spectral, measure, 4 * session.spare_values
+        )
+        return self._at_samples(solved, values, width)
+
+    def absorb(self, free: Table, source: Table, gap: float) -> Stored:
+        session, measures = self._session, self._lattice.measure(Derived(side_by_side, free, source), 2)
+        limits = session.fitted.tol, gap, session.runner.memory / 5
+        return self._at_samples(
+            session.runner.task(_absorb, self._lattice.covering, self._steps, measures, *limits), None, 1
+        )
+
+    def _at_samples(self, solved: Handle, values: Table | None, width: int) -> Stored:
+        session, pieces = self._session, self._session.pieces(width)
+        target = session.new_array(session.fitted.count, width, pieces)
+        shared = target, self._lattice.covering, solved, session.table("points"), values
+        session.runner.run(_read_off, [(piece, *shared) for piece in pieces])
+        return Stored(target)
+
+
+def _steps(covering: Covering) -> _Steps:
+    on_sites = covering.grid.factor.to_sites(covering.grid.weights)
+    return _Steps(on_sites, np.maximum(covering.grid.factor.to_nodes(on_sites), 1e-300))
+
+
+def _field(grid: Grid, steps: _Steps, on_sites: Array) -> Field:
+    return grid.field(np.hstack([steps.degree, grid.factor.to_nodes(on_sites)]))
+
+
+def _apply(covering: Covering, steps: _Steps, spectral: Spectral, measure: Array, spare: float) -> tuple[float, Field]:
+    grid, null = covering.grid, steps.on_sites / np.linalg.norm(steps.on_sites)
+    step, block = partial(grid.factor.weighted_gram, grid.weights / steps.degree), grid.factor.to_sites(measure)
+    constant, block = spectral.factored(InMemory(), step, null, block, spare / block.size)
+    return constant, _field(grid, steps, block)
+
+
+def _absorb(
+    covering: Covering, steps: _Steps, measures: Array, tol: float, gap: float, memory: float
+) -> tuple[float, Field]:
+    grid, (free, source) = covering.grid, np.hsplit(measures, 2)
+    step = partial(grid.factor.weighted_gram, free / steps.degree)
+    precondition = _preconditioner(grid, steps.on_sites, grid.factor.to_sites(free), memory)
+    right = grid.factor.to_sites(source)
+    return 0.0, _field(
+        grid, steps, solve_absorbing(InMemory(), step, right, tol=tol, gap=gap, precondition=precondition)
+    )
+
+
+def _preconditioner(grid: Grid, whole: Array, free: Array, memory: float) -> Product | None:
+    """The sites stand in for samples, with the square of T's leading vector as their stationary law."""
+    total = np.square(whole).sum()
+    space, groups, kernel = group_sites(grid.resolution, grid.factor, np.square(whole[:, 0]) / total)
+    correct = absorbing_correction(space, groups, Parts([np.square(free) / total]), kernel, memory)
+    return correct and on_arrays(correct)
+
+
+def _read_off(
+    piece: slice,
+    target: StagedArray,
+    covering: Covering,
+    solved: tuple[float, Field],
+    points: Table,
+    values: Table | None,
+) -> None:
+    (constant, field), width = solved, target.shape[1]
+    rows, sums = covering.read(field, points[piece])
+    block = np.full((piece.stop - piece.start, width), np.nan)
+    block[rows if len(rows) < len(block) else slice(None)] = sums[:, 1 : width + 1] / sums[:, :1]
+    target[piece,] = block if values is None else block + constant * values[piece]

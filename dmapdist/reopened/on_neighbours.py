@@ -1,0 +1,142 @@
+"""One step of the adaptive kernel's chain from any point.
+
+A point takes its width from its neighbours as a sample would. It links to them, and to those of the next
+nearest samples whose own radius contains it. A point that is a sample gets that sample's row.
+"""
+
+from collections.abc import Callable, Iterator
+from functools import reduce
+from typing import Any
+
+import numpy as np
+from scipy.sparse import csr_array
+
+from dmapdist.arrays import Array
+from dmapdist.native.neighbors.cells import Cells, Effort, Found, search_home
+from dmapdist.native.tiles.tiling import compact_order
+from dmapdist.operators.adaptive import Nodes, entries, unrolled, widths
+from dmapdist.operators.coarse import spans_of
+from dmapdist.operators.search import Index
+from dmapdist.reopened.graphs import node_of_each_row, sort_nodes
+from dmapdist.reopened.layouts import load_table
+from dmapdist.reopened.session import Session
+from dmapdist.reopened.smoothing import Smoothed
+from dmapdist.runtime.partitioned import Parts
+from dmapdist.runtime.runner import Handle
+from dmapdist.runtime.tables import Derived, Table, side_by_side, waves
+
+_CANDIDATES_PER_NEIGHBOUR = 3
+_PROBES = 384
+# In a sample's widths. It allows for a copy that has been rounded to float32.
+_SAME_POINT = 1e-4
+_FAR_RADII = 3.0
+
+
+class OnNeighbours:
+    """The samples with weight, ready to be searched."""
+
+    def __init__(self, session: Session) -> None:
+        self._session, self._layout = session, sort_nodes(session)
+        space, nodes = self._layout.space, self._layout.tiles
+        self._neighbors = int(session.fitted.result.attrs["neighbors"])
+        self.candidates = _CANDIDATES_PER_NEIGHBOUR * self._neighbors
+        self._cells = space.map(getattr, nodes, "cells")
+        self._spans = spans_of(space.collect(_count, self._cells))
+        sizes = load_table(
+            session, self._layout, Derived(side_by_side, session.table("width"), session.table("radius")), 2
+        )
+        self._sizes = session.runner.task(np.concatenate, space.map(_first_rows, sizes, self._cells).handles)
+        self._mass = load_table(session, self._layout, session.mass, 1)
+        total, index = (
+            self._spans.handles[-1].stop,
+            Index.of(space, self._cells, [span.start for span in self._spans.handles]),
+        )
+        probes = space.map(_probes, nodes, max(total // _PROBES, 1))
+        self._effort = index.calibrate(probes, self._neighbors + 1, total, session.fitted.features)
+
+    def smooth(
+        self, values: Table, at_samples: Table, width: int, queries: Table, pieces: list[slice]
+    ) -> Iterator[list[tuple[slice, Handle]]]:
+        """As ``Smoother.at``. ``at_samples`` is the answer for a point that is a sample."""
+        session, space = self._session, self._layout.space
+        loaded = load_table(session, self._layout, Derived(side_by_side, values, at_samples), 2 * width)
+        on_nodes = space.map(_on_nodes, self._layout.tiles, self._mass, loaded)
+        for wave in waves(pieces, session.runner.threads):
+            points = session.runner.map(_read, [(queries, piece, session.fitted.period) for piece in wave])
+            found = self._across(_search, points, self._cells, self._spans, self.candidates, self._effort)
+            links = session.runner.map(_link, [(parts, self._sizes, self._neighbors) for parts in found])
+            sums = self._across(_sums, links, on_nodes, self._spans)
+            states = session.runner.map(_finish, list(zip(points, links, sums, strict=True)))
+            yield list(zip(wave, states, strict=True))
+
+    def _across(self, function: Callable[..., Any], pieces: list[Handle], *arguments: Any) -> list[list[Handle]]:
+        """For each piece, a result from every partition. They start together, so that threads share them."""
+        numbers = range(self._layout.space.count)
+        own = [[one.handles[p] if isinstance(one, Parts) else one for one in arguments] for p in numbers]
+        calls = [(piece, *own[p]) for piece in pieces for p in numbers]
+        return waves(self._session.runner.map(function, calls, list(numbers) * len(pieces)), len(numbers))
+
+
+def _count(cells: Cells | None) -> int:
+    return len(cells.points) if cells else 0
+
+
+def _first_rows(block: Array, cells: Cells | None) -> Array:
+    return block[: _count(cells)]
+
+
+def _probes(nodes: Nodes, step: int) -> Array:
+    return nodes.points[::step].copy()
+
+
+def _on_nodes(nodes: Nodes, mass: Array, columns: Array) -> tuple[Array, Array]:
+    """Each node's mass × [1, values], and the mean of its copies' own answers."""
+    labels = node_of_each_row(nodes)
+    adding = csr_array((mass[:, 0], (labels, np.arange(len(labels)))))[: _count(nodes.cells)]
+    total = adding @ np.ones_like(mass)
+    values, own = np.hsplit(adding @ np.where(mass > 0, columns, 0), 2)
+    return np.hstack([total, values]), own / total
+
+
+def _read(queries: Table, piece: slice, period: Array) -> tuple[Array, Array]:
+    points = np.require(unrolled(queries[piece], period), requirements=["C", "W"])
+    order = compact_order(points)
+    return order, points[order]
+
+
+def _search(queries: tuple[Array, Array], cells: Cells | None, span: slice, count: int, effort: Effort) -> Found | None:
+    if cells is None:
+        return None
+    found = search_home(cells, queries[1], count, effort)[0]
+    return Found(np.where(found.nodes < 0, -1, found.nodes.astype(np.int64) + span.start), found.squared)
+
+
+def _link(parts: list[Found | None], sizes: Array, neighbors: int) -> tuple[csr_array, Array, Array]:
+    """The kernel's rows; the node that each point is, or −1; and whether it is far from all."""
+    nodes, squared = reduce(Found.merged, [part for part in parts if part is not None])
+    width = widths(Found(nodes[:, :neighbors], squared[:, :neighbors]))[:, :1]
+    linked = (nodes >= 0) & ((np.arange(nodes.shape[1]) < neighbors) | (squared <= sizes[nodes, 1] ** 2))
+    values = entries(squared, width, sizes[nodes, 0])[linked]
+    rows = csr_array(
+        (values, nodes[linked], np.append(0, np.cumsum(linked.sum(axis=1)))), shape=(len(nodes), len(sizes))
+    )
+    distance, (nearest_width, nearest_radius) = np.sqrt(squared[:, 0]), sizes[nodes[:, 0]].T
+    return (
+        rows,
+        np.where(distance <= _SAME_POINT * nearest_width, nodes[:, 0], -1),
+        distance > _FAR_RADII * nearest_radius,
+    )
+
+
+def _sums(links: tuple[csr_array, Array, Array], on_nodes: tuple[Array, Array], span: slice) -> Array:
+    (rows, same, _), (weighted, own) = links, on_nodes
+    sums, here = rows[:, span] @ weighted, (same >= span.start) & (same < span.stop)
+    sums[same >= 0] = 0
+    sums[here, 0], sums[here, 1:] = 1, own[same[here] - span.start]
+    return sums
+
+
+def _finish(queries: tuple[Array, Array], links: tuple[csr_array, Array, Array], parts: list[Array]) -> Smoothed:
+    (order, points), sums = queries, np.sum(parts, axis=0)
+    back = np.argsort(order)
+    return Smoothed((sums[:, 1:] / sums[:, :1])[back], links[2][back], order[:0], points[:0])

@@ -1,0 +1,1 @@
+"""The stored result: its variables, its writer, and publishing it whole."""

@@ -1,0 +1,43 @@
+"""Choose where a job's tasks run."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import cache
+
+import distributed
+from threadpoolctl import ThreadpoolController
+
+from dmapdist.resources import Resources
+from dmapdist.runtime.cluster import Cluster
+from dmapdist.runtime.runner import Runner
+from dmapdist.runtime.threads import Threads
+
+
+@contextmanager
+def open_runner(client: distributed.Client | None, resources: Resources) -> Iterator[Runner]:
+    """The given client, else the current one, else threads."""
+    with suppress(ValueError):  # there is no current client
+        client = client or distributed.Client.current()
+    if client is not None:
+        cluster = Cluster(client, resources)
+        try:
+            yield cluster
+        except BaseException:
+            cluster.settle()
+            raise
+        return
+    # Dask supplies the threads; BLAS adding its own would oversubscribe the cores.
+    with _libraries().limit(limits=1, user_api="blas"):
+        threads = Threads(resources)
+        try:
+            yield threads
+        finally:
+            threads.settle()
+
+
+@cache
+def _libraries() -> ThreadpoolController:
+    """Finding them takes as long as a small product."""
+    import scipy.linalg  # noqa: F401  (it has a BLAS of its own)
+
+    return ThreadpoolController()
