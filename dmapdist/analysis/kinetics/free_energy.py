@@ -10,11 +10,14 @@ import xarray as xr
 from dmapdist.arrays import Array
 from dmapdist.checks import check_whole
 from dmapdist.errors import SettingsError
+from dmapdist.reopened.blocks_of_time import block_sums
 from dmapdist.reopened.fitted import Fitted, Result, Values
 from dmapdist.reopened.session import Client, Session, in_session
 from dmapdist.resources import Resources
+from dmapdist.runtime.tables import Derived, Table, split_columns
 
 _MOST_BINS = 10**8
+_BINS_AT_ONCE = 2**18
 
 
 def free_energy(
@@ -26,6 +29,8 @@ def free_energy(
     resources: Resources | None = None,
 ) -> xr.DataArray:
     """−log of the stationary histogram, in kT. Empty bins are infinite.
+
+    The coordinate ``stderr`` is the sampling error, from blocks of consecutive rows. It is NaN in empty bins.
 
     Parameters
     ----------
@@ -40,20 +45,23 @@ def free_energy(
     listed = isinstance(coordinates, list | tuple) and 0 < len(coordinates) < min(fitted.count, 32)
     given = [fitted.values(one, "coordinates") for one in (coordinates if listed else [coordinates])]
     names = [name for values in given for name in _axis_names(values)]
-    names = names if len(set(names)) == len(names) else [f"coordinate_{axis}" for axis in range(len(names))]
+    if len({*names, "stderr"}) <= len(names):
+        names = [f"coordinate_{axis}" for axis in range(len(names))]
 
-    def work(session: Session) -> tuple[list[Array], Array]:
+    def work(session: Session) -> tuple[list[Array], Array, Array]:
         tables = [session.share(values.array, "the coordinates") for values in given]
         edges = bin_edges(session, tables, len(names), bins)
-        return edges, session.total(partial(_histogram, edges), session.table("stationary"), *tables, width=len(names))
+        return edges, *_histogram(session, tables, edges)
 
-    edges, shares = in_session(work, fitted, client, resources)
+    edges, shares, errors = in_session(work, fitted, client, resources)
+    errors = np.divide(errors, shares, out=np.full_like(shares, np.nan), where=shares > 0)
     for axis, along in enumerate(edges):
         shares *= np.expand_dims(np.diff(along).mean() / np.diff(along), tuple(range(1, len(edges) - axis)))
     with np.errstate(divide="ignore"):
         energies = -np.log(shares)
     centres = {name: (along[1:] + along[:-1]) / 2 for name, along in zip(names, edges, strict=True)}
-    return xr.DataArray(energies, centres, names, "free_energy", {"long_name": "free energy", "units": "kT"})
+    coords = centres | {"stderr": (names, errors, {"long_name": "standard error", "units": "kT"})}
+    return xr.DataArray(energies, coords, names, "free_energy", {"long_name": "free energy", "units": "kT"})
 
 
 def bin_edges(session: Session, tables: list[Any], axes: int, bins: Any) -> list[Array]:
@@ -98,5 +106,28 @@ def _bounds(stationary: Array, *columns: Array) -> Array:
     return np.array([values.min(axis=0), values.max(axis=0)]) if len(values) else values
 
 
-def _histogram(edges: list[Array], stationary: Array, *columns: Array) -> Array:
-    return np.histogramdd(np.hstack(columns), edges, weights=stationary[:, 0])[0]
+def _histogram(session: Session, tables: list[Any], edges: list[Array]) -> tuple[Array, Array]:
+    """Each bin's share, and its error. Every block has sums of its own, so a vast histogram is made in parts."""
+    shape = [len(along) - 1 for along in edges]
+    places: Table = Derived(partial(_places, edges), *tables)
+    shares, errors = np.empty((2, int(np.prod(shape))))
+    for part in split_columns(len(shares), _BINS_AT_ONCE):
+        sums = block_sums(session, partial(_weigh, part), session.table("stationary"), places, width=len(edges))
+        shares[part] = sums.whole[1:]
+        errors[part] = sums.jackknife(lambda found: found[1:] / found.sum()).stderr * sums.whole.sum()
+    return shares.reshape(shape), errors.reshape(shape)
+
+
+def _places(edges: list[Array], *columns: Array) -> Array:
+    """Each sample's bin in the flattened histogram, or −1. The last bin of an axis includes its end."""
+    places, inside = np.zeros(len(columns[0]), np.int64), np.ones(len(columns[0]), bool)
+    for along, values in zip(edges, np.hstack(columns).T, strict=True):
+        places = places * (len(along) - 1) + np.searchsorted(along[1:-1], values, "right")
+        inside &= (values >= along[0]) & (values <= along[-1])
+    return np.where(inside, places, -1)
+
+
+def _weigh(part: slice, stationary: Array, places: Array) -> Array:
+    """The weight outside these bins, then that of each."""
+    slots = np.where((places >= part.start) & (places < part.stop), places - part.start + 1, 0)
+    return np.bincount(slots, stationary[:, 0], part.stop - part.start + 1)

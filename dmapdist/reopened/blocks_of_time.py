@@ -1,0 +1,96 @@
+"""Standard errors without refitting: leave out one block of consecutive rows at a time.
+
+Blocks ignore where trajectories end. One that holds many short trajectories, or independent samples, is
+independent of the next. Where a trajectory remembers more than a block, the covariances of neighbours are added.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+
+from dmapdist.arrays import Array
+from dmapdist.reopened.session import Session
+from dmapdist.runtime.tables import Table, runs_of
+
+BLOCKS = 32
+"""The error is then itself known to an eighth."""
+_LONGEST_MEMORY = BLOCKS // 4
+
+
+class Estimate(NamedTuple):
+    value: Array
+    stderr: Array
+
+
+class BlockSums(NamedTuple):
+    whole: Array
+    without: Array
+    """(block, ...): the sums over all other blocks, scaled up to as many rows as the whole has."""
+
+    def jackknife(self, estimate: Callable[[Array], Array]) -> Estimate:
+        """A smooth function of the sums. Its error is NaN where it is not finite without some block."""
+        value = np.asarray(estimate(self.whole))
+        with np.errstate(all="ignore"):
+            return Estimate(value, standard_error(np.array([estimate(sums) for sums in self.without])))
+
+
+@dataclass(frozen=True)
+class Ahead:
+    """A table's rows ``lag`` later, for sums over pairs. Past the last of ``count`` rows it holds ``fill``."""
+
+    table: Table
+    lag: int
+    count: int
+    fill: float = 0.0
+
+    def __getitem__(self, rows: slice) -> Array:
+        start, stop = (min(row + self.lag, self.count) for row in (rows.start, rows.stop))
+        found = self.table[start:stop]
+        missing = rows.stop - rows.start - len(found)
+        return np.pad(found, ((0, missing), (0, 0)), constant_values=self.fill) if missing else found
+
+
+def block_sums(session: Session, terms: Callable[..., Array], *tables: Table, width: int = 1) -> BlockSums:
+    """``session.total``, with and without each block. ``terms`` sums over the rows that it is given."""
+    count = session.fitted.count
+    blocks = min(BLOCKS, count)
+    edges = np.arange(blocks + 1) * count // blocks
+    calls = [(terms, tables, edges, run) for run in runs_of(session.pieces(width), session.runner.threads)]
+    found = session.runner.run(_sum_by_block, calls)
+    sums = np.zeros((blocks, *next(iter(found[0].values())).shape))
+    for part in found:
+        for block, total in part.items():
+            sums[block] += total
+    whole = sums.sum(axis=0)
+    return BlockSums(whole, (whole - sums) * (blocks / max(blocks - 1, 1)))
+
+
+def standard_error(replicates: Array) -> Array:
+    """From an estimate without each block in turn, along the first axis."""
+    blocks = len(replicates)
+    deviations = replicates - replicates.mean(axis=0)
+    squares = np.square(deviations).sum(axis=0)
+    total, reach, correlated = squares, np.ones(squares.shape), np.ones(squares.shape, bool)
+    for lag in range(1, min(_LONGEST_MEMORY, blocks // 4) + 1):
+        products = (deviations[lag:] * deviations[:-lag]).sum(axis=0)
+        # Covariances count until the first that chance explains.
+        correlated &= products > squares / (2 * np.sqrt(blocks))
+        total, reach = total + 2 * products * correlated, reach + 2 * correlated
+    # Deviations from the blocks' own mean lack the share reach / blocks of their variance.
+    return np.sqrt(total / (1 - reach / blocks)) * (blocks - 1) / blocks
+
+
+def _sum_by_block(
+    terms: Callable[..., Array], tables: tuple[Table, ...], edges: Array, pieces: list[slice]
+) -> dict[int, Array]:
+    sums: dict[int, Array] = {}
+    for piece in pieces:
+        columns = [table[piece] for table in tables]
+        for block, (start, stop) in enumerate(pairwise(np.clip(edges, piece.start, piece.stop) - piece.start)):
+            if start < stop:
+                total = np.asarray(terms(*(column[start:stop] for column in columns)))
+                sums[block] = sums[block] + total if block in sums else total
+    return sums

@@ -1,0 +1,40 @@
+"""Errors from blocks of rows, against closed forms and the spread of repeats."""
+
+import numpy as np
+import pytest
+from scipy.signal import lfilter
+from scipy.stats import norm
+
+import dmapdist
+from dmapdist.analysis.kinetics import free_energy
+from dmapdist.reopened.blocks_of_time import BLOCKS, standard_error
+
+
+def relaxing(rng, shape, memory):
+    """Stationary Gaussian series along the last axis, whose correlation decays over ``memory`` steps."""
+    decay, noise = np.exp(-1 / memory), rng.normal(size=shape)
+    noise[..., 1:] *= np.sqrt(1 - decay**2)
+    return lfilter([1], [1, -decay], noise)
+
+
+@pytest.mark.parametrize(("runs", "memory"), [(1, 0.01), (1, 5), (1, 30), (10, 100), (160, 1000)])
+def test_two_errors_cover_a_mean(runs, memory):
+    series = relaxing(np.random.default_rng(0), (1000, runs, 1600 // runs), memory)
+    means = series.reshape(1000, BLOCKS, -1).mean(axis=2).T
+    errors = standard_error((means.sum(axis=0) - means) / (BLOCKS - 1))
+    assert 0.9 < np.mean(abs(means.mean(axis=0)) < 2 * errors) < 0.98
+    assert np.mean(errors) == pytest.approx(means.mean(axis=0).std(), rel=0.15)
+
+
+def test_free_energy_of_weighted_samples(client, monkeypatch):
+    x = np.random.default_rng(0).normal(0, 1.5, 4000)
+    weights, edges = norm.pdf(x) / norm.pdf(x, 0, 1.5), np.linspace(-2, 2, 21)
+    result = dmapdist.diffusion_map(x[:, None], weights=weights, epsilon=0.3, n_modes=2)
+    found = dmapdist.free_energy(result, bins=[edges])
+    shares, inside = np.diff(norm.cdf(edges)), np.digitize(x, edges)[:, None] == np.arange(1, 21)
+    expected = np.linalg.norm(weights[:, None] * (inside - shares), axis=0) / weights.sum() / shares
+    assert np.mean(found.stderr / expected) == pytest.approx(1, abs=0.15)
+    assert (abs(found + np.log(shares)) < 3.5 * found.stderr).all()
+    monkeypatch.setattr(free_energy, "_BINS_AT_ONCE", 7)
+    in_parts = dmapdist.free_energy(result, bins=[edges], client=client)
+    np.testing.assert_allclose([in_parts, in_parts.stderr], [found, found.stderr], rtol=1e-9)
