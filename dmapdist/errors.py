@@ -5,12 +5,31 @@ import re
 
 BUG, _INTERRUPTED = 70, 130
 _WRONG_PATH = (PermissionError, NotADirectoryError, IsADirectoryError, FileExistsError)
+# An object store answers EINVAL to a name or an option that it does not accept.
+_WRONG_PATH_NUMBERS = (errno.EROFS, errno.ENAMETOOLONG, errno.ELOOP, errno.EINVAL)
+_SECRETS = re.compile(
+    r"""
+    (?<=://) [^/\s:@]* : (?!\d+/) \S* @        # a password, which may hold a slash, and not a port
+    | (?<=s3://) [^/\s:@]* : \S* @
+    | (?<=://) [^/\s]* @
+    | (?<=[^\s?]) \? [^\s=?]+ = (?: \S* [^\s.,:;'")\]] )?  # a query, without the sentence's punctuation
+    """,
+    re.VERBOSE,
+)
+
+
+def redact(text: str) -> str:
+    """Without the passwords and signatures of its URLs, which libraries quote whole."""
+    return _SECRETS.sub("", text)
 
 
 class DmapError(Exception):
     """Base of every error that comes from the data, the settings or the surroundings."""
 
     exit_code = 65
+
+    def __init__(self, message: str = "") -> None:
+        super().__init__(redact(message))
 
 
 class InputError(DmapError, ValueError):
@@ -68,7 +87,7 @@ def exit_code(error: BaseException) -> int:
         return TransientError.exit_code if isinstance(error, Stopped) else _INTERRUPTED
     if isinstance(error, MemoryError):
         return ResourceError.exit_code
-    if isinstance(error, OSError) and (isinstance(error, _WRONG_PATH) or error.errno == errno.EROFS):
+    if isinstance(error, OSError) and (isinstance(error, _WRONG_PATH) or error.errno in _WRONG_PATH_NUMBERS):
         return SettingsError.exit_code
     # botocore's failures to connect do not derive from OSError.
     unreachable = any(kind.__name__ in ("ConnectionError", "HTTPClientError") for kind in type(error).__mro__)
@@ -80,6 +99,5 @@ def exit_code(error: BaseException) -> int:
 def describe(error: BaseException) -> dict[str, str | int]:
     """The summary of a job that failed."""
     message = str(error) or ("Interrupted." if isinstance(error, KeyboardInterrupt) else repr(error))
-    # Libraries quote URLs whole, and a URL may hold a password or a signature.
-    message = re.sub(r"(?<=://)[^/\s]*@|(?<=\S)\?\S+=\S+", "", message)
+    message = redact(message)
     return {"status": "failed", "exit_code": exit_code(error), "error_type": type(error).__name__, "error": message}

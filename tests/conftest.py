@@ -12,6 +12,7 @@ for name in ("AWS_CONTAINER_CREDENTIALS_RELATIVE_URI", "AWS_CONTAINER_CREDENTIAL
 
 import pytest  # noqa: E402
 from distributed import Client  # noqa: E402
+from faults import s3_server  # noqa: E402
 from hypothesis import Phase, settings  # noqa: E402
 
 from dmapdist.jobs.cluster import local_cluster  # noqa: E402
@@ -27,6 +28,13 @@ def client():
     """Two worker processes. It is not the default client, so other tests stay on threads."""
     with local_cluster(2, "2GB") as cluster, Client(cluster, set_as_default=False) as client:
         yield client
+
+
+@pytest.fixture(scope="session")
+def s3():
+    """The storage options that reach the bucket ``bucket``."""
+    with s3_server() as options:
+        yield options
 
 
 @pytest.fixture

@@ -1,5 +1,6 @@
 """Faults at named steps, and the real processes and servers that suffer them."""
 
+import http.server
 import io
 import json
 import logging
@@ -10,8 +11,10 @@ import socket
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from contextlib import contextmanager, redirect_stdout, suppress
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -174,3 +177,40 @@ def assert_same_answer(result, expected):
     assert np.sqrt(expected.stationary.values @ errors**2).max() < 0.01
     np.testing.assert_array_equal(result.isolated, expected.isolated)
     np.testing.assert_array_equal(result.points, expected.points)
+
+
+@contextmanager
+def web_server(folder, query="", ranges=True, listings=False, absent=404):
+    """Serves a folder on loopback, by default as an object store's website does. Yields its URL.
+
+    With a ``query`` it refuses every request that lacks exactly that signature.
+    """
+
+    class Handler(http.server.SimpleHTTPRequestHandler):
+        def log_message(self, *_):
+            pass
+
+        def do_GET(self):
+            file = Path(self.translate_path(self.path))
+            if self.path.partition("?")[2] != query:
+                return self.send_error(403)
+            if not (file.is_file() or (listings and file.is_dir())):
+                return self.send_error(absent)
+            if file.is_dir() or not (ranges and "Range" in self.headers):
+                return super().do_GET()
+            content, (first, last) = file.read_bytes(), self.headers["Range"].removeprefix("bytes=").split("-")
+            first, last = (int(first), int(last or len(content))) if first else (len(content) - int(last), len(content))
+            part = content[first : last + 1]
+            self.send_response(206 if part else 416)
+            self.send_header("Content-Range", f"bytes {first}-{first + len(part) - 1}/{len(content)}")
+            self.send_header("Content-Length", len(part))
+            self.end_headers()
+            self.wfile.write(part)
+
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), partial(Handler, directory=folder)) as server:
+        server.handle_error = lambda *_: None  # a client may hang up once it has enough
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        try:
+            yield f"http://127.0.0.1:{server.server_port}"
+        finally:
+            server.shutdown()

@@ -126,8 +126,7 @@ class Checkpoints:
         (self.location / _MANIFEST).write(json.dumps(manifest).encode())
         self._saved, self._unsaved, self._inherited = saved, {}, False
         current = (_MANIFEST, *(entry["name"] for entry in saved.values()))
-        if stale := [(self.location / name).path for name in self.location.children() if not name.startswith(current)]:
-            self.location.filesystem.rm(stale)
+        self.location.remove_files([name for name in self.location.children() if not name.startswith(current)])
         self.layout.space.runner.note_progress()
         self._last_seconds = time.monotonic() - began
         self.seconds += self._last_seconds

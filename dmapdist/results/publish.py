@@ -90,17 +90,15 @@ def _rename(commit: Commit, output: Location) -> None:
 
 def _copy(commit: Commit, output: Location) -> None:
     """An object store cannot rename. Without its root a Zarr group does not open, so that goes first and comes last."""
-    filesystem, draft = output.filesystem, commit.draft
+    draft = commit.draft
     foreign = set(output.children()) - {*commit.replaced, *draft.children()}
     if foreign or ((output / _ROOT).exists() and not is_result(output)):
         raise _not_ours(output)
     unpublish(output)
     log.debug("publish: old result retired")
-    root = (draft / _ROOT).path
-    sources = [path for path in filesystem.find(draft.path) if path != root]
-    filesystem.copy(sources, [output.path + path.removeprefix(draft.path) for path in sources], on_error="raise")
+    draft.copy_files([name for name in draft.files() if name != _ROOT], output)
     log.debug("publish: chunks copied")
-    filesystem.cp_file(root, (output / _ROOT).path)
+    draft.copy_files([_ROOT], output)
 
 
 def _flush_to_disk(draft: Location) -> None:

@@ -36,7 +36,7 @@ class RowWriter:
 
 def create_rows(location: Location, empty_rows: dict[str, Array], pieces: list[slice], sample_dim: str) -> RowWriter:
     """``empty_rows`` gives each variable's type and trailing shape."""
-    group = zarr.create_group(location.store(read_only=False), zarr_format=3, overwrite=True)
+    group = zarr.create_group(location.store(read_only=False), zarr_format=3)
     arrays = {}
     for name, empty in empty_rows.items():
         variable = make_variable(name, empty, sample_dim)

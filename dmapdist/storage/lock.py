@@ -105,7 +105,8 @@ def _create_exclusively(lock: Lock) -> None:
     target = lock.file
     if not target.is_local:
         try:
-            target.filesystem.pipe_file(target.path, lock.content, mode="create")
+            with target.reached() as filesystem:
+                filesystem.pipe_file(target.path, lock.content, mode="create")
         except FileNotFoundError as error:
             raise SettingsError(f"Cannot write to {lock.folder}: {error}") from error
         return
@@ -141,7 +142,8 @@ def _live_holder(file: Location) -> str | None:
 
 
 def _is_fresh(file: Location, now: float) -> bool:
-    return now - file.filesystem.modified(file.path).timestamp() <= LEASE_SECONDS
+    with file.reached() as filesystem:
+        return now - filesystem.modified(file.path).timestamp() <= LEASE_SECONDS
 
 
 def _process_table() -> str:

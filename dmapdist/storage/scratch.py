@@ -25,4 +25,5 @@ class Scratch:
         if start == stop:
             return np.empty(0, dtype)
         span = {"start": int(start) * dtype.itemsize, "end": int(stop) * dtype.itemsize}
-        return np.frombuffer(source.filesystem.cat_file(source.path, **span), dtype)
+        with source.reached() as filesystem:
+            return np.frombuffer(filesystem.cat_file(source.path, **span), dtype)

@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 import xarray as xr
 import zarr
-from faults import Process, assert_same_answer, at_step, s3_server, write_job
+from faults import Process, assert_same_answer, at_step, write_job
 from reference import box
 
 from dmapdist import InputError, Resources, SettingsError, TransientError, diffusion_map, open_points, open_result
@@ -23,12 +23,6 @@ from dmapdist.storage.locations import Location
 
 POINTS = box(400)
 OLD, NEW = {"n_modes": 2, "epsilon": 0.05}, {"n_modes": 3, "epsilon": 0.03}
-
-
-@pytest.fixture(scope="module")
-def s3():
-    with s3_server() as options:
-        yield options
 
 
 @pytest.fixture(params=["local", "s3"])
