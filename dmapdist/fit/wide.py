@@ -115,7 +115,7 @@ def _open_field(points: Points, dtype: np.dtype, runner: Runner, scratch: Scratc
     stored = unmapped(values)
     cells = recipe.grid.cells if recipe.grid else np.arange(values.shape[1])
     plain = recipe.components is None and stored.shape[1:] == (recipe.grid.shape if recipe.grid else values.shape[1:])
-    if isinstance(stored, StoredArray) and plain and len(cells) == values.shape[1]:
+    if isinstance(stored, StoredArray) and plain and not recipe.steps and len(cells) == values.shape[1]:
         factors = None
         if recipe.grid or recipe.scale is not None:
             per_cell = np.full(math.prod(stored.shape[1:]), np.nan)

@@ -2,16 +2,16 @@
 
 import glob
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from numbers import Real
+from numbers import Number, Real
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import xarray as xr
 
-from dmapdist.errors import InputError, SettingsError
+from dmapdist.errors import InputError
 from dmapdist.inputs.formats.arrays import sliceable
 from dmapdist.inputs.formats.dispatch import is_path, read_source
 from dmapdist.inputs.formats.request import Opened, Request, natural_order
@@ -20,7 +20,7 @@ from dmapdist.inputs.matching import match_features
 from dmapdist.inputs.points import Points
 from dmapdist.inputs.timeline import find_timeline
 from dmapdist.inputs.views import in_steps, is_dask, join_rows, spool
-from dmapdist.inputs.weighting import from_bias, from_logarithms
+from dmapdist.inputs.weighting import from_logarithms, undo_bias
 from dmapdist.progress import log
 from dmapdist.storage.locations import Location
 
@@ -49,23 +49,33 @@ class Roles:
 
 def collect(
     source: Any, request: Request, roles: Roles, storage_options: dict[str, Any] | None
-) -> tuple[Points, Mapping[Any, Any]]:
-    """The points, and the other variables of the first source."""
+) -> tuple[Points, list[Opened]]:
+    """The points, and each source as it was read."""
     sources = _expand(source, storage_options)
-    opened = [read_source(one, request, storage_options) for one in sources]
+    opened = [read_source(sources[0], request, storage_options)]
+    request = replace(request, learnt=request.learnt or opened[0].points.recipe.learnt)
+    opened += [read_source(one, request, storage_options) for one in sources[1:]]
     for name in ("weights", "log_weights"):
         if not roles.weighted and any(one.ingested and name in one.named for one in opened):
             request, roles = replace(request, weights=(name,)), replace(roles, **{name: name})  # type: ignore[arg-type]
     parts = [_annotate(one, request, roles) for one in opened]
     names = [str(Location.of(one, storage_options)) if is_path(one) else f"input {i}" for i, one in enumerate(sources)]
+    first = parts[0]
+    parts = [match_features(part, first.recipe, first.features, name) for part, name in zip(parts, names, strict=True)]
+    if roles.kt is not None:
+        runs = [replace(one, points=part) for one, part in zip(opened, parts, strict=True)]
+        weights = undo_bias(runs, roles.kt, request.options)
+        parts = [replace(part, weights=own) for part, own in zip(parts, weights, strict=True)]
     points = parts[0] if len(parts) == 1 else _join(parts, names)
+    biased = roles.kt is not None or any(part.recipe.biased for part in parts)
+    points = replace(points, recipe=replace(points.recipe, biased=biased))
 
     for given in (roles.weights, roles.log_weights):
         if given is not None and not isinstance(given, str):
             points = replace(points, weights=per_sample(points, given, "weights"))
     if roles.log_weights is not None:
         points = from_logarithms(points)
-    return _order(points, roles), opened[0].named
+    return _order(points, roles), opened
 
 
 def per_sample(points: Points, values: Any, what: str) -> Any:
@@ -101,7 +111,8 @@ def _expand(source: Any, storage_options: dict[str, Any] | None) -> list[Any]:
 
 
 def _is_table(source: Any) -> bool:
-    return getattr(source, "ndim", 0) >= 2 or isinstance(source, xr.Dataset) or hasattr(source, "obsm")
+    """And not a row of one."""
+    return source.ndim >= 2 if hasattr(source, "ndim") else not isinstance(source, Number | Sequence | None)
 
 
 def _annotate(opened: Opened, request: Request, roles: Roles) -> Points:
@@ -117,17 +128,14 @@ def _annotate(opened: Opened, request: Request, roles: Roles) -> Points:
     recipe = replace(points.recipe, reading=points.recipe.reading | reading)
     points = replace(points, sample_labels=labels, recipe=recipe)
 
-    names = request.weights or opened.biases
+    names = request.weights or (opened.biases if len(opened.biases) == 1 else ())
     if "weights" in named and not (roles.weighted or opened.ingested or request.like):
         log.warning("The input's variable 'weights' is not used. To use it: weights='weights' (--weights).")
-    if request.biased and not names:
-        raise SettingsError("kt= (--kt) needs the name of the bias: bias= (--bias).")
     terms = [replace(points, weights=per_sample(points, request.find(named, name), "weights")) for name in names]
     if len(terms) > 1:
         blocks = zip(*(in_steps(term.weights) for term in terms), strict=True)
         terms = [replace(points, weights=spool(np.sum(block, axis=0) for block in blocks))]
-    points = terms[0] if terms else points
-    return points if roles.kt is None else from_bias(points, roles.kt)
+    return terms[0] if terms else points
 
 
 def _label(points: Points, values: Any, what: str) -> xr.Variable:
@@ -138,7 +146,6 @@ def _label(points: Points, values: Any, what: str) -> xr.Variable:
 
 def _join(parts: list[Points], names: list[str]) -> Points:
     first = parts[0]
-    parts = [match_features(part, first.recipe, first.features, name) for part, name in zip(parts, names, strict=True)]
     for part, name in zip(parts, names, strict=True):
         if part.period != first.period:
             raise InputError(f"The periods in {name} are {part.period}, but those in {names[0]} are {first.period}.")

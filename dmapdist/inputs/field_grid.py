@@ -1,6 +1,7 @@
 """Fields with several dimensions besides the samples', and the way from their cells to features and back."""
 
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 
 import numpy as np
 import xarray as xr
@@ -34,9 +35,23 @@ class FieldGrid:
     def shape(self) -> tuple[int, ...]:
         return tuple(self.sizes.values())
 
-    def features(self, block: Array) -> Array:
-        """(sample, *grid) to (sample, feature)."""
+    def whole(self) -> "FieldGrid":
+        return replace(self, cells=np.arange(np.prod(self.shape)))
+
+    def widened(self, blocks: Iterable[Array]) -> "FieldGrid":
+        """With every cell that has a value in any sample."""
+        seen = np.zeros(self.shape, bool)
+        for block in blocks:
+            if (seen := seen | _present(block).any(axis=0)).all():
+                break
+        return replace(self, cells=np.flatnonzero(seen))
+
+    def features(self, block: Array, gaps: bool = False) -> Array:
+        """(sample, *grid) to (sample, feature). With ``gaps``, a missing value is NaN and not an error."""
         flat = block.reshape(len(block), int(np.prod(self.shape)))
+        if gaps:
+            flat = flat[:, self.cells]
+            return np.where(_present(flat), flat, np.nan)
         expected = np.zeros(flat.shape[1], bool)
         expected[self.cells] = True
         differs = np.flatnonzero((_present(flat) != expected).any(axis=0))

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable
 from dataclasses import replace
-from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -12,7 +11,7 @@ from dmapdist.arrays import Array
 from dmapdist.errors import InputError
 from dmapdist.inputs.points import Points
 from dmapdist.inputs.prepare.recipe import Recipe
-from dmapdist.inputs.views import map_rows
+from dmapdist.inputs.views import take_columns
 
 
 def match_features(points: Points, wanted: Recipe, count: int, name: str) -> Points:
@@ -33,6 +32,15 @@ def match_features(points: Points, wanted: Recipe, count: int, name: str) -> Poi
     return points
 
 
+def read_as(points: Points, earlier: Recipe) -> Points:
+    """Unprepared points, read again if their format learnt something else from them than it did earlier."""
+    own = points.recipe.learnt
+    if points.reread is None or all(np.array_equal(own[key], earlier.learnt.get(key, own[key])) for key in own):
+        return points
+    again = points.reread(earlier.learnt)
+    return replace(points, values=again.values, recipe=replace(points.recipe, learnt=earlier.learnt))
+
+
 def find_features(given: Array, wanted: Array, name: str) -> Array:
     if np.array_equal(given, wanted):
         return np.arange(len(given))
@@ -51,7 +59,7 @@ def take_features(points: Points, columns: Array) -> Points:
     recipe = points.recipe
     return replace(
         points,
-        values=map_rows(points.values, partial(np.take, indices=columns, axis=1)),
+        values=take_columns(points.values, columns),
         feature_labels={name: label[columns] for name, label in points.feature_labels.items()},
         period=points.period and tuple(points.period[column] for column in columns),
         recipe=replace(

@@ -49,6 +49,8 @@ class Points:
     """With delays: ``values`` as a view of its undelayed ``source``."""
     pending: "Callable[[Points, Run], Points] | None" = None
     """Finishes a recipe that needs passes over the data. Until then these are the points before the recipe."""
+    reread: "Callable[[dict[str, Array]], Points] | None" = None
+    """Where the format learnt something: reads the same sources with what it learnt from others."""
 
     def __post_init__(self) -> None:
         shape = self.values.shape

@@ -2,17 +2,22 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from numbers import Real
 from typing import Any
 
+from dmapdist.arrays import Array
 from dmapdist.checks import check, check_whole, is_positive
 from dmapdist.errors import InputError, SettingsError
+from dmapdist.inputs import weighting
+from dmapdist.inputs.arguments import cleaned, format_options, preparing_options
 from dmapdist.inputs.collecting import Roles, collect, per_sample
 from dmapdist.inputs.formats.dispatch import is_path
-from dmapdist.inputs.formats.plumed import BIAS
-from dmapdist.inputs.formats.request import Request
+from dmapdist.inputs.formats.request import Opened, Request
+from dmapdist.inputs.formats.text.plumed import BIAS
 from dmapdist.inputs.points import Points
 from dmapdist.inputs.prepare.applying import apply_recipe, check_recipe, learn_and_apply
+from dmapdist.inputs.prepare.step import asked_steps
 from dmapdist.inputs.weighting import feature_scale
 from dmapdist.storage.locations import Location
 
@@ -36,9 +41,10 @@ def open_points(
     delays: int = 0,
     lag: int = 1,
     decimal: str | None = None,
-    encoding: str = "utf-8-sig",
-    absent_chunks: str = "error",
+    encoding: str | None = None,
+    absent_chunks: str | None = None,
     storage_options: dict[str, Any] | None = None,
+    **options: Any,
 ) -> Points:
     """Say how data becomes points. The result of a fit stores this, and ``transform`` repeats it.
 
@@ -83,6 +89,8 @@ def open_points(
         ``"fill"`` declares that a chunk absent from a Zarr store holds the fill value.
     storage_options
         fsspec options for a URL.
+    **options
+        Those of other formats and steps of preparation, which ``dmapdist run --help`` lists.
 
     Examples
     --------
@@ -91,8 +99,8 @@ def open_points(
            [2., 1.],
            [4., 3.]])
     """
-    check("absent_chunks", absent_chunks, absent_chunks in ("error", "fill"), "'error' or 'fill'")
-    check("decimal", decimal, decimal in (None, ".", ","), "'.' or ','")
+    shared = {"decimal": decimal, "encoding": encoding, "absent_chunks": absent_chunks, "pca": pca}
+    given = cleaned(shared | options, storage_options)
     check("standardize", standardize, standardize in (True, False), "True or False")
     if pca is not None:
         check_whole("pca", pca, 1)
@@ -118,17 +126,22 @@ def open_points(
         labels=(*_names(labels), *(given for given in (time, trajectory) if isinstance(given, str))),
         weights=named_weights or _names(bias),
         biased=kt is not None,
-        strict=absent_chunks == "error",
         series=delays > 0,
-        decimal=decimal,
-        encoding=encoding,
+        options=given,
+        steps=asked_steps(given),
     )
     roles = Roles(weights, log_weights, kt, trajectory, time, ordered=delays > 0)
-    points, named = collect(source, request, roles, storage_options)
+    points, opened = collect(source, request, roles, storage_options)
+    _refuse_unused(set(options) & set(given), opened, kt)
+    if points.recipe.learnt:
+        points = replace(points, reread=partial(_reread, source, request, roles, storage_options))
+    steps = asked_steps(given, points.recipe.steps)
+    if any("pca" in step.REPLACES for step in steps):
+        pca = None
     if is_path(source):
         points = replace(points, address=str(Location.of(source, storage_options)))
     if isinstance(feature_weights, str) and feature_weights != "coslat":
-        feature_weights = request.find(named, feature_weights)
+        feature_weights = request.find(opened[0].named, feature_weights)
     recipe = replace(
         points.recipe,
         scale=None if feature_weights is None else feature_scale(points, feature_weights),
@@ -136,12 +149,33 @@ def open_points(
         pca=pca and int(pca),
         delays=int(delays),
         lag=int(lag),
-        biased=kt is not None,
+        steps=steps,
+        width=points.features if steps else None,
     )
-    check_recipe(points, recipe)
-    return (
-        replace(points, recipe=recipe, pending=learn_and_apply) if standardize or pca else apply_recipe(points, recipe)
-    )
+    for step in steps:
+        step.check(points)
+    # A step may leave other features and samples to check.
+    if not steps:
+        check_recipe(points, recipe)
+    if steps or standardize or pca:
+        return replace(points, recipe=recipe, pending=learn_and_apply)
+    return apply_recipe(points, recipe)
+
+
+def _reread(
+    source: Any, request: Request, roles: Roles, storage_options: dict[str, Any] | None, learnt: dict[str, Array]
+) -> Points:
+    return collect(source, replace(request, learnt=learnt), roles, storage_options)[0]
+
+
+def _refuse_unused(given: set[str], opened: list[Opened], kt: float | None) -> None:
+    kinds = [one.format for one in opened if one.format]
+    used = {option.name for kind in kinds for option in kind.options} | set(preparing_options())
+    for name in sorted(given & set(format_options()) - used):
+        raise SettingsError(f"{name}= was given, but the input is read as {kinds[0].name}, which has no use for it.")
+    for option in weighting.OPTIONS:
+        if option.name in given and kt is None:
+            raise SettingsError(f"{option.name}= needs kt= (--kt).")
 
 
 def as_points(source: Any, weights: Any) -> Points:

@@ -10,10 +10,12 @@ import mmap
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from typing import Any, ClassVar
 
 import dask.array
 import numpy as np
+import scipy.sparse
 
 from dmapdist.arrays import Array
 
@@ -80,20 +82,24 @@ def is_dask(array: Any) -> bool:
 class View:
     """Has ``shape`` and ``dtype``, and gives NumPy rows for a slice."""
 
+    sparse: ClassVar[bool] = False
+    """Its rows come as a CSR array. A step must make them dense."""
+
 
 @dataclass(frozen=True)
 class _Mapped(View):
     source: Any
-    function: Callable[[Array], Array]
+    function: Callable[..., Array]
     shape: tuple[int, ...]
     dtype: np.dtype
+    beside: tuple[Array, ...] = ()
 
     def __getitem__(self, rows: slice) -> Array:
         start, stop, _ = rows.indices(self.shape[0])
         # The source's rows may be far wider than the result's.
-        parts = steps((stop - start, *self.source.shape[1:]))
+        parts = [slice(start + p.start, start + p.stop) for p in steps((stop - start, *self.source.shape[1:]))]
         return np.concatenate(
-            [self.function(np.asarray(self.source[start + part.start : start + part.stop])) for part in parts]
+            [self.function(*(np.asarray(array[part]) for array in (self.source, *self.beside))) for part in parts]
         )
 
 
@@ -102,20 +108,49 @@ def unmapped(values: Any) -> Any:
     return unmapped(values.source) if isinstance(values, _Mapped) else values
 
 
-def map_rows(source: Any, function: Callable[[Array], Array]) -> Any:
-    """``function`` of each row. It takes a block of rows, and must pickle."""
-    empty = function(np.empty((0, *source.shape[1:]), source.dtype))
+def map_rows(source: Any, function: Callable[..., Array], *beside: Array) -> Any:
+    """``function`` of each row. It takes a block of rows, and of each vector ``beside`` them, and must pickle."""
+    empty = function(np.empty((0, *source.shape[1:]), source.dtype), *(vector[:0] for vector in beside))
     if is_dask(source):
         whole_rows = source.rechunk({0: "auto"} | dict.fromkeys(range(1, source.ndim), -1))
         return whole_rows.map_blocks(
-            function,
+            partial(_with_beside, function, beside) if beside else function,
             chunks=(whole_rows.chunks[0], *empty.shape[1:]),
             drop_axis=list(range(empty.ndim, source.ndim)),
             new_axis=list(range(source.ndim, empty.ndim)) or None,
             meta=empty,
         )
-    view = _Mapped(source, function, (source.shape[0], *empty.shape[1:]), empty.dtype)
+    view = _Mapped(source, function, (source.shape[0], *empty.shape[1:]), empty.dtype, beside)
     return spool(in_steps(view)) if isinstance(source, np.ndarray) else view
+
+
+def _with_beside(
+    function: Callable[..., Array], beside: Sequence[Array], block: Array, block_info: Any = None
+) -> Array:
+    rows = slice(*block_info[0]["array-location"][0])
+    return function(block, *(vector[rows] for vector in beside))
+
+
+def is_sparse(values: Any) -> bool:
+    return scipy.sparse.issparse(values) or (isinstance(values, View) and values.sparse)
+
+
+def take_columns(source: Any, columns: Array) -> Any:
+    if is_sparse(source):
+        return _SparseColumns(source, columns, (source.shape[0], len(columns)), source.dtype)
+    return map_rows(source, partial(np.take, indices=columns, axis=1))
+
+
+@dataclass(frozen=True)
+class _SparseColumns(View):
+    source: Any
+    columns: Array
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    sparse = True
+
+    def __getitem__(self, rows: slice) -> Any:
+        return self.source[rows][:, self.columns]
 
 
 @dataclass(frozen=True)
@@ -132,7 +167,18 @@ class _Joined(View):
             for part, (first, last) in zip(self.parts, edges, strict=True)
             if first < stop and start < last
         ]
-        return np.concatenate([np.empty((0, *self.shape[1:]), self.dtype), *found], dtype=self.dtype)
+        return self._stack(found)
+
+    def _stack(self, blocks: list[Any]) -> Any:
+        return np.concatenate([np.empty((0, *self.shape[1:]), self.dtype), *blocks], dtype=self.dtype)
+
+
+class _JoinedSparse(_Joined):
+    sparse = True
+
+    def _stack(self, blocks: list[Any]) -> Any:
+        blocks = [scipy.sparse.csr_array(block) for block in blocks or [(0, self.shape[1])]]
+        return scipy.sparse.vstack(blocks, "csr", self.dtype)
 
 
 def join_rows(parts: Sequence[Any]) -> Any:
@@ -140,7 +186,10 @@ def join_rows(parts: Sequence[Any]) -> Any:
     if any(map(is_dask, parts)):
         return dask.array.concatenate([part if is_dask(part) else spool(in_steps(part)) for part in parts])
     shape = (sum(part.shape[0] for part in parts), *parts[0].shape[1:])
-    view = _Joined(tuple(parts), shape, np.result_type(*(part.dtype for part in parts)))
+    dtype = np.result_type(*(part.dtype for part in parts))
+    if any(map(is_sparse, parts)):
+        return _JoinedSparse(tuple(parts), shape, dtype)
+    view = _Joined(tuple(parts), shape, dtype)
     return spool(in_steps(view)) if any(isinstance(part, np.ndarray) for part in parts) else view
 
 

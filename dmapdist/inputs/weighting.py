@@ -1,5 +1,6 @@
 """Sample weights from their logarithms or from a bias, and feature weights."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -10,9 +11,26 @@ import xarray as xr
 
 from dmapdist.arrays import Array
 from dmapdist.errors import InputError, SettingsError
-from dmapdist.inputs.matching import find_features
+from dmapdist.inputs.formats.request import Opened
+from dmapdist.inputs.matching import find_features, listed
+from dmapdist.inputs.options import Option
 from dmapdist.inputs.points import Points
 from dmapdist.inputs.views import in_steps, map_rows
+
+OPTIONS: tuple[Option, ...] = ()
+"""Arguments that go with ``kt``."""
+
+
+def undo_bias(runs: list[Opened], kt: float, options: Mapping[str, Any]) -> list[Any]:
+    """The weights of each source, for ``kt=``.
+
+    The runs' points have the same features in the same order. Their ``weights`` hold the bias, if one is known.
+    """
+    for run in runs:
+        if run.points.weights is None:
+            found = f" The input has: {listed(run.biases)}." if run.biases else ""
+            raise SettingsError(f"Name the bias that kt= (--kt) undoes, with bias= (--bias).{found}")
+    return [from_bias(run.points, kt).weights for run in runs]
 
 
 def from_logarithms(points: Points, divisor: float = 1.0) -> Points:

@@ -68,6 +68,7 @@ def _data(result: xr.Dataset) -> list[tuple[str, ...]]:
         sizes = " × ".join(f"{size} {name}" for name, size in recipe.grid.sizes.items())
         rows["grid"] = f"{sizes}, {len(recipe.grid.cells):,} cells with data"
     preparation = {
+        **{step.NAME: True for step in recipe.steps},
         "standardised": recipe.standardize,
         "features weighted": not recipe.standardize and recipe.scale is not None and (recipe.scale != 1).any(),
         f"{recipe.pca} principal components": recipe.pca,

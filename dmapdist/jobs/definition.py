@@ -13,7 +13,7 @@ from dmapdist.checks import check, check_whole
 from dmapdist.errors import SettingsError
 from dmapdist.fit.diffusion_map import diffusion_map
 from dmapdist.fit.settings import Settings
-from dmapdist.inputs.sources import open_points
+from dmapdist.inputs.arguments import all_options
 from dmapdist.jobs.cluster import TLS_FILES, ClusterOptions
 from dmapdist.kernels.catalogue import Kernel, as_kernel
 from dmapdist.periods import period
@@ -24,13 +24,18 @@ def _arguments(function: Callable[..., Any], *without: str) -> list[str]:
     return [name for name in inspect.signature(function).parameters if name not in without]
 
 
-TABLES = {
-    "points": _arguments(open_points, "source"),
-    "settings": _arguments(diffusion_map, "points", "output", "overwrite", "client", "resources"),
-    "resources": _arguments(Resources),
-    "cluster": _arguments(ClusterOptions),
-}
-_PATHS = {"settings": ["like"], "resources": ["scratch"], "cluster": TLS_FILES}
+def _tables() -> dict[str, list[str]]:
+    return {
+        "points": [*all_options(), "storage_options"],
+        "settings": _arguments(diffusion_map, "points", "output", "overwrite", "client", "resources"),
+        "resources": _arguments(Resources),
+        "cluster": _arguments(ClusterOptions),
+    }
+
+
+def _paths() -> dict[str, Iterable[str]]:
+    points = [name for name, option in all_options().items() if option.path]
+    return {"points": points, "settings": ["like"], "resources": ["scratch"], "cluster": TLS_FILES}
 
 
 @dataclass(frozen=True)
@@ -57,7 +62,7 @@ class Job:
         check("overwrite", self.overwrite, isinstance(self.overwrite, bool), "true or false")
         if self.keep is not None:
             check_whole("keep", self.keep, 1)
-        for name, known in TABLES.items():
+        for name, known in _tables().items():
             if not isinstance(getattr(self, name), dict):
                 raise SettingsError(f"{name} must be a table, [{name}].")
             _check_keys(getattr(self, name), known, f"in [{name}]")
@@ -76,7 +81,7 @@ def read_job(path: str | os.PathLike[str]) -> Job:
         tables = {name: table for name, table in content.items() if isinstance(table, dict)}
         for table, names in [
             (content, ["input", "output"]),
-            *((tables.get(name, {}), _PATHS[name]) for name in _PATHS),
+            *((tables.get(name, {}), names) for name, names in _paths().items()),
         ]:
             table.update({name: _from_folder(table[name], Path(path).parent) for name in names if name in table})
         if "period" in (settings := tables.get("settings", {})):
@@ -96,7 +101,7 @@ def _check_keys(table: Iterable[str], known: list[str], where: str) -> None:
     for key in table:
         if key in known:
             continue
-        homes = [f"in [{name}]" for name, keys in TABLES.items() if key in keys]
+        homes = [f"in [{name}]" for name, keys in _tables().items() if key in keys]
         homes += ["at the top, before the first [table]" for entry in fields(Job) if entry.name == key]
         close = difflib.get_close_matches(key.lower(), known, 1)
         hint = f"Did you mean {close[0]!r}?" if close else f"The keys are: {', '.join(known)}."

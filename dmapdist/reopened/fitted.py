@@ -137,7 +137,7 @@ class Fitted:
     @property
     def input_labels(self) -> dict[str, xr.Variable]:
         """Of the features as they were before scaling, projection and delays."""
-        if not (self.recipe.projects or self.recipe.delays):
+        if not self.recipe.changes_features:
             return self.labels("feature")
         return {} if self.recipe.names is None else {"feature": xr.Variable("feature", self.recipe.names)}
 
@@ -217,12 +217,7 @@ class Fitted:
 
 def unprepared(recipe: Recipe, differences: Array) -> Array:
     """Differences of points as differences of the input's features. With delays, those of the newest copy."""
-    differences = differences[:, : differences.shape[1] // (recipe.delays + 1)]
-    if recipe.components is not None:
-        differences = differences @ recipe.components.T
-    if recipe.scale is None:
-        return differences
-    return np.divide(differences, recipe.scale, out=np.full_like(differences, np.nan), where=recipe.scale != 0)
+    return recipe.undo(differences, differences=True)
 
 
 def _as_array(given: Any, what: str) -> Any:

@@ -11,8 +11,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dmapdist import DmapError, InputError, SettingsError, diffusion_map, open_points
-from dmapdist.inputs.formats import delimited, text
-from dmapdist.inputs.formats import plumed as colvar
+from dmapdist.inputs.formats.text import delimited, lines
+from dmapdist.inputs.formats.text import plumed as colvar
 
 VALUES = np.array([[1.5, -2.25], [0.125, 1234.5], [-3.0, 7.75], [4.5, 0.5], [2.0, -1.0], [8.25, 3.0]])
 
@@ -138,7 +138,7 @@ def frame():
 
 @pytest.mark.parametrize("kind", ["csv", "parquet", "frame"])
 def test_columns_by_name(tmp_path, monkeypatch, frame, kind):
-    monkeypatch.setattr(delimited, "text_blocks", lambda *given: text.text_blocks(*given[:2], 3000))
+    monkeypatch.setattr(delimited, "text_blocks", lambda *given: lines.text_blocks(*given[:2], 3000))
     frame.to_csv(tmp_path / "t.csv")
     frame.set_axis(frame.index[::-1] ** 2).to_parquet(tmp_path / "t.parquet", row_group_size=90)
     points = open_points(frame if kind == "frame" else tmp_path / f"t.{kind}", weights="mass", trajectory="site")
@@ -182,7 +182,7 @@ def test_colvar_periods_and_bias(read):
 
 
 def test_colvar_restarts(read, monkeypatch):
-    monkeypatch.setattr(colvar, "text_blocks", partial(text.text_blocks, size=100))
+    monkeypatch.setattr(colvar, "text_blocks", partial(lines.text_blocks, size=100))
     reordered = "#! FIELDS time d phi metad.bias\n 14.0 0 0.5 0\n"
     content = HEADER + frames(range(10)) + " 10.0 0.1" + HEADER + frames(range(7, 14)) + reordered
     points = read(content + HEADER + frames(range(3)) + " 3.0 0.", "COLVAR", columns="phi")

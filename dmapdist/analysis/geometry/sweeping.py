@@ -66,7 +66,8 @@ def sweep(
 
 def _depends_on_epsilon(variable: xr.DataArray) -> bool:
     """All but the preparation of the input."""
-    return not any("feature" in str(dim) or "pca" in str(dim) for dim in variable.dims)
+    learnt = str(variable.name).startswith(("learnt_", "lead_in_"))
+    return not (learnt or any("feature" in str(dim) or "pca" in str(dim) for dim in variable.dims))
 
 
 def _bias(widths: Array, rates: Array) -> Array:

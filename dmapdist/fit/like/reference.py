@@ -80,6 +80,8 @@ def _check_same_preparation(asked: Recipe, earlier: Recipe) -> None:
     # Standardising mixes the data's spread into the scale, after which the weights alone cannot be compared.
     if asked.scale is not None and not earlier.standardize and not np.array_equal(asked.scale, earlier.scale):  # type: ignore[arg-type]
         changed.append("feature_weights")
+    repeated = [(step.NAME, step.given) for step in earlier.steps]
+    changed += [step.NAME for step in asked.steps if (step.NAME, step.given) not in repeated]
     if changed:
         raise SettingsError(
             f"like= repeats the earlier result's preparation, which had another {changed[0]}. "

@@ -11,9 +11,9 @@ import zarr
 from dmapdist.errors import InputError
 from dmapdist.extras import require
 from dmapdist.inputs.formats.arrays import read_array
-from dmapdist.inputs.formats.request import Opened, Request
+from dmapdist.inputs.formats.request import USUAL, Format, Opened, Request
 from dmapdist.inputs.formats.tables import column_values
-from dmapdist.inputs.formats.zarr_stores import checked
+from dmapdist.inputs.formats.zarr_stores import ABSENT_CHUNKS, checked, is_strict
 from dmapdist.inputs.matching import listed
 from dmapdist.inputs.views import in_steps, spool
 from dmapdist.storage.locations import Location
@@ -39,7 +39,7 @@ def read_h5ad(location: Location, request: Request) -> Opened:
 
 def read_zarr(location: Location, request: Request) -> Opened:
     root = zarr.open_group(location.store(read_only=True), mode="r", use_consolidated=False)
-    return _read_stored(root, request, zarr.Array, lambda matrix: checked(matrix, request.strict))
+    return _read_stored(root, request, zarr.Array, lambda matrix: checked(matrix, is_strict(request)))
 
 
 def _read_stored(root: Any, request: Request, array_type: type, keep: Callable[[Any], Any]) -> Opened:
@@ -75,3 +75,12 @@ def _opened(values: Any, variable: str, names: Any, obs: dict[str, Any], request
     labels = {CELL: xr.Variable(CELL, column_values(pd.Series(names)))}
     named = {name: column_values(pd.Series(column)) for name, column in obs.items()}
     return Opened(replace(points, sample_dim=CELL, sample_labels=labels), named, variable)
+
+
+def is_anndata_zarr(source: Any, request: Request) -> bool:
+    return request.folder and (source / "obsm").exists() and (source / "obs").exists()
+
+
+IN_MEMORY = Format("AnnData", lambda source, _: hasattr(source, "obsm"), read_anndata, rank=USUAL)
+H5AD = Format(".h5ad", lambda _, request: request.suffix == ".h5ad" and not request.folder, read_h5ad, rank=USUAL)
+ZARR = Format("AnnData Zarr", is_anndata_zarr, read_zarr, (ABSENT_CHUNKS,), USUAL)

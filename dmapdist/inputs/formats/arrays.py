@@ -12,12 +12,12 @@ import zarr
 
 from dmapdist.errors import InputError
 from dmapdist.inputs.field_grid import FieldGrid, plain_attributes
-from dmapdist.inputs.formats.request import Opened, Request
-from dmapdist.inputs.formats.zarr_stores import StoredArray
+from dmapdist.inputs.formats.request import LAST_RESORT, Format, Opened, Request
+from dmapdist.inputs.formats.zarr_stores import ABSENT_CHUNKS, StoredArray, checked, is_strict, open_zarr
 from dmapdist.inputs.matching import find_features, listed, take_features
 from dmapdist.inputs.points import Points
 from dmapdist.inputs.prepare.recipe import Recipe
-from dmapdist.inputs.views import View, is_dask, map_rows
+from dmapdist.inputs.views import View, in_steps, is_dask, map_rows
 
 INGESTED = "dmapdist_points"
 """Marks the points that ``ingest`` wrote. Its value holds their periods."""
@@ -38,8 +38,8 @@ def _read_ingested(store: xr.Dataset, request: Request) -> Opened:
     array = store.set_coords(store.attrs["labels"])["points"]
     stored = Recipe.of(store)
     period = tuple(period or None for period in array.attrs[INGESTED]) or None
-    points = _labelled_points(array, replace(request, sample_dim=str(array.dims[0]), like=None))
-    points = replace(points, period=period, recipe=Recipe(stored.names, stored.grid, reading=stored.reading))
+    points = _labelled_points(array, replace(request, sample_dim=str(array.dims[0]), like=None, steps=()))
+    points = replace(points, period=period, recipe=stored)
     return Opened(_take_columns(points, request), {key: store[key] for key in store.variables}, ingested=True)
 
 
@@ -118,7 +118,7 @@ def _plain_points(array: Any, request: Request) -> Points:
     chunk_rows = (array.shards or array.chunks)[0] if isinstance(array, zarr.Array) and array.ndim else 1
     values, like = sliceable(array, request.name), request.like
     if like and like.grid and values.shape[1:] == like.grid.shape:
-        values = map_rows(values, like.grid.features)
+        values = map_rows(values, partial(like.grid.features, gaps=request.gaps))
     elif len(values.shape) == 1 and request.series:
         values = map_rows(values, partial(np.expand_dims, axis=1))
     return Points(values, chunk_rows=chunk_rows)
@@ -140,6 +140,8 @@ def _labelled_points(array: xr.DataArray, request: Request) -> Points:
     samples = samples or array.dims[0]
     chunks = array.encoding.get("shards") or array.encoding.get("chunks") or array.encoding.get("chunksizes")
     chunk_rows = chunks[array.dims.index(samples)] if chunks and len(chunks) == array.ndim else 1
+    for step in request.steps:
+        array = step.select(array, str(samples), request.like is not None)
     array = array.transpose(samples, ...)
 
     def labels(dimension: Any, renamed: str) -> dict[str, xr.Variable]:
@@ -154,9 +156,13 @@ def _labelled_points(array: xr.DataArray, request: Request) -> Points:
         values = map_rows(values, partial(np.expand_dims, axis=1))
     elif array.size and array.dtype.kind in "biuf" and (array.ndim > 2 or (samples == time and _has_holes(array))):
         grid = FieldGrid.of(array[0])
+        if request.gaps:
+            # New data is cut down to the fit's cells afterwards.
+            grid = grid.whole() if request.like else grid.widened(in_steps(values))
         if not len(grid.cells):
             raise InputError(f"Every cell of the first sample in {request.name} is missing.")
-        values, feature_labels = map_rows(values, replace(grid, coords=_axes(grid)).features), grid.labels()
+        values = map_rows(values, partial(replace(grid, coords=_axes(grid)).features, gaps=request.gaps))
+        feature_labels = grid.labels()
     else:
         feature_labels = labels(array.dims[1], "feature")
     names = feature_labels["feature"].values if "feature" in feature_labels and grid is None else None
@@ -188,3 +194,16 @@ def _axes(grid: FieldGrid) -> dict[str, xr.Variable]:
 def _is_stacked(array: xr.DataArray, key: Any) -> bool:
     """The tuples of a MultiIndex, which no store can hold. Its levels are labels of their own."""
     return key in array.dims and key in array.xindexes and array.xindexes.is_multi(key)
+
+
+def _read_arrays(source: Any, request: Request) -> Opened:
+    if request.folder:
+        source = open_zarr(source, is_strict(request))
+    elif isinstance(source, zarr.Array):
+        source = checked(source, is_strict(request))
+    return (read_group if isinstance(source, Mapping) else read_array)(source, request)
+
+
+ARRAYS = Format(
+    "arrays", lambda _, request: request.folder or request.start is None, _read_arrays, (ABSENT_CHUNKS,), LAST_RESORT
+)

@@ -7,7 +7,7 @@ import xarray as xr
 from dmapdist.errors import InputError
 from dmapdist.extras import require
 from dmapdist.inputs.formats.arrays import read_group
-from dmapdist.inputs.formats.request import Opened, Request
+from dmapdist.inputs.formats.request import USUAL, Format, Opened, Request
 from dmapdist.storage.locations import Location
 
 
@@ -36,3 +36,11 @@ def _read(location: Location, request: Request, engine: str) -> Opened:
     except (OSError, ValueError, TypeError, IndexError) as error:
         raise InputError(f"Cannot read {location} as NetCDF. It may be cut short: {error}") from error
     return read_group(dataset, request)
+
+
+def _is_netcdf(source: Any, request: Request) -> bool:
+    return request.starts_with(b"CDF\x05", b"\x89HDF") and request.suffix != ".h5ad"
+
+
+CLASSIC = Format("NetCDF 3", lambda _, request: request.starts_with(b"CDF\x01", b"CDF\x02"), read_classic, rank=USUAL)
+NETCDF = Format("NetCDF 4", _is_netcdf, read_netcdf, rank=USUAL)

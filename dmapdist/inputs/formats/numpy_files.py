@@ -14,7 +14,7 @@ import xarray as xr
 from dmapdist.arrays import Array
 from dmapdist.errors import InputError
 from dmapdist.inputs.formats.arrays import only_candidate, read_array
-from dmapdist.inputs.formats.request import Opened, Request
+from dmapdist.inputs.formats.request import USUAL, Format, Opened, Request
 from dmapdist.inputs.formats.zarr_stores import StoredArray
 from dmapdist.inputs.views import spool, steps
 from dmapdist.storage.locations import Location
@@ -115,3 +115,7 @@ class _Archive(Mapping[str, Array]):
                 yield archive
         except (zipfile.BadZipFile, zlib.error, EOFError, ValueError) as error:
             raise InputError(f"Cannot read {self.location}: {error}") from error
+
+
+NPY = Format(".npy", lambda _, request: request.starts_with(b"\x93NUMPY"), read_npy, rank=USUAL)
+NPZ = Format(".npz", lambda _, request: request.starts_with(b"PK\x03\x04"), read_npz, rank=USUAL)

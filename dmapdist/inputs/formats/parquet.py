@@ -7,7 +7,7 @@ from typing import Any
 from dmapdist.arrays import Array
 from dmapdist.errors import InputError
 from dmapdist.extras import require
-from dmapdist.inputs.formats.request import Opened, Request, natural_order
+from dmapdist.inputs.formats.request import USUAL, Format, Opened, Request, natural_order
 from dmapdist.inputs.formats.tables import HEAD_ROWS, column_values, read_table
 from dmapdist.storage.locations import Location
 
@@ -43,3 +43,10 @@ def read_parquet(location: Location, request: Request) -> Opened:
         return read_table(head, batches, replace(request, labels=(*request.labels, *index)))
     except arrow.ArrowException as error:
         raise InputError(f"Cannot read {request.name} as Parquet: {error}") from error
+
+
+def _is_parquet(source: Any, request: Request) -> bool:
+    return request.suffix in (".parquet", ".pq") if request.folder else request.starts_with(b"PAR1")
+
+
+PARQUET = Format("Parquet", _is_parquet, read_parquet, rank=USUAL)

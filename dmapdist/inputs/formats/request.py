@@ -1,20 +1,36 @@
-"""What a reader is asked for, and what it hands back."""
+"""What a format is, what its reader is asked for, and what that hands back."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from dmapdist.arrays import Array
 from dmapdist.errors import InputError, SettingsError
 from dmapdist.inputs.matching import listed
+from dmapdist.inputs.options import Option
 from dmapdist.inputs.points import Points
 from dmapdist.inputs.prepare.recipe import Recipe
+from dmapdist.inputs.prepare.step import Step
+
+SPECIAL, USUAL, TEXT, LAST_RESORT = range(4)
+"""Ranks. Whether a file is in a format of text shows only on decoding it, which other files do not survive."""
 
 
 @dataclass(frozen=True)
 class Request:
     name: str = "the input"
     """For messages."""
+    start: bytes | None = None
+    """A file's first bytes, which say more than names such as COLVAR.3 do. None unless the source is a path."""
+    suffix: str = ""
+    """In lower case, with its dot."""
+    folder: bool = False
+    options: Mapping[str, Any] = field(default_factory=dict)
+    """The arguments of ``open_points`` that have a value. For new data, the formats' options of the earlier fit."""
+    learnt: Mapping[str, Array] = field(default_factory=dict)
+    """The ``recipe.learnt`` of the earlier fit, or else of the first source. A reader uses it instead of learning."""
+    steps: tuple[Step, ...] = ()
     variable: str | None = None
     columns: tuple[str, ...] | None = None
     sample_dim: str | None = None
@@ -23,14 +39,22 @@ class Request:
     weights: tuple[str, ...] = ()
     """Columns that weights will be made of."""
     biased: bool = False
-    strict: bool = True
-    """A missing Zarr chunk is an error."""
     series: bool = False
     """An array of one dimension is one feature."""
-    decimal: str | None = None
-    encoding: str = "utf-8-sig"
     like: Recipe | None = None
     """The same data is wanted as in an earlier fit. Its names are hints, which a source may do without."""
+
+    @property
+    def gaps(self) -> bool:
+        """Missing values are handed on as NaN."""
+        return any(step.TAKES_GAPS for step in self.steps)
+
+    @property
+    def is_file(self) -> bool:
+        return self.start is not None and not self.folder
+
+    def starts_with(self, *signatures: bytes) -> bool:
+        return self.start is not None and self.start.startswith(signatures)
 
     def refuse(self, *arguments: str, because: str) -> None:
         for argument in arguments:
@@ -56,9 +80,24 @@ class Opened:
     variable: str | None = None
     """Which of them the points are."""
     biases: tuple[str, ...] = ()
-    """Which of them the format itself declares to be the bias."""
+    """Which of them the format itself declares to be biases."""
     ingested: bool = False
     """``ingest`` wrote them, so those called weights or log_weights are meant."""
+    format: "Format | None" = None
+    """Filled in for the reader."""
+
+
+@dataclass(frozen=True)
+class Format:
+    """Each of these at the top of a module of this package is tried. A source is a ``Location`` or an object."""
+
+    name: str
+    claims: Callable[[Any, Request], bool]
+    """Quick, and without importing an optional library."""
+    read: Callable[[Any, Request], Opened]
+    options: tuple[Option, ...] = ()
+    rank: int = SPECIAL
+    """Lower ranks are asked first."""
 
 
 def natural_order(path: str) -> list[Any]:

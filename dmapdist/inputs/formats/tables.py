@@ -11,7 +11,7 @@ import xarray as xr
 
 from dmapdist.arrays import Array
 from dmapdist.errors import InputError
-from dmapdist.inputs.formats.request import Opened, Request
+from dmapdist.inputs.formats.request import USUAL, Format, Opened, Request
 from dmapdist.inputs.matching import listed
 from dmapdist.inputs.points import Points
 from dmapdist.inputs.prepare.recipe import Recipe
@@ -33,7 +33,8 @@ _MOST_UNASKED_TEXT = 2**20
 _CHOOSE = "Name the coordinates with columns= (--columns)"
 
 
-def read_frame(frame: pd.DataFrame, request: Request) -> Opened:
+def read_frame(table: pd.DataFrame | pd.Series, request: Request) -> Opened:
+    frame = pd.DataFrame(table)
     named = not isinstance(frame.columns, pd.RangeIndex)
     frame = frame.set_axis([str(column) for column in frame.columns], axis=1)
 
@@ -82,7 +83,7 @@ def read_table(head: pd.DataFrame, batches: Batches, request: Request, named: bo
     values, beside = Spool(), {name: Spool() for name in asked + unasked}
     for batch in batches(list(dict.fromkeys([*features, *beside]))):
         block = np.stack([batch[name] for name in features], axis=1)
-        if not np.isfinite(block).all():
+        if not request.gaps and not np.isfinite(block).all():
             row, column = np.argwhere(~np.isfinite(block))[0]
             raise InputError(
                 f"Data row {values.count + row + 1:,} of {request.name} has no finite number in the column "
@@ -181,3 +182,6 @@ def _may_be_missed(column: pd.Series, name: str) -> bool:
     if column.dtype.kind in "biuf":
         return not (is_time_name(name) and np.mean(np.diff(column_values(column), prepend=-np.inf) > 0) > 0.9)
     return bool((column.astype(str) == "").all())
+
+
+FRAME = Format("pandas", lambda source, _: isinstance(source, pd.DataFrame | pd.Series), read_frame, rank=USUAL)

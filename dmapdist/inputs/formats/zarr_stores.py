@@ -10,7 +10,22 @@ from zarr.storage import WrapperStore
 
 from dmapdist.arrays import Array
 from dmapdist.errors import InputError
+from dmapdist.inputs.formats.request import Request
+from dmapdist.inputs.options import Option, one_of
 from dmapdist.storage.locations import Location
+
+ABSENT_CHUNKS = Option(
+    "absent_chunks",
+    "what a missing Zarr chunk means: error (the default) or fill",
+    "WHAT",
+    clean=one_of("absent_chunks", "error", "fill"),
+    repeated=False,
+)
+
+
+def is_strict(request: Request) -> bool:
+    """A missing chunk is an error."""
+    return request.options.get("absent_chunks") != "fill"
 
 
 @dataclass(frozen=True)

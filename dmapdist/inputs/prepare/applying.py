@@ -1,7 +1,6 @@
 """Apply a recipe: scale the features, project them, and add delayed copies."""
 
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 import xarray as xr
@@ -9,10 +8,12 @@ import xarray as xr
 from dmapdist.arrays import Array
 from dmapdist.errors import InputError, SettingsError
 from dmapdist.inputs.points import Points
-from dmapdist.inputs.prepare.moments import Run, mean_and_spread, principal_axes
+from dmapdist.inputs.prepare.moments import Run, mean_and_spread, principal_axes, run_here
 from dmapdist.inputs.prepare.recipe import Recipe
+from dmapdist.inputs.prepare.step import Step
+from dmapdist.inputs.samples import keep_labels, keep_samples
 from dmapdist.inputs.timeline import Timeline
-from dmapdist.inputs.views import Delayed, keep_ranges, map_rows
+from dmapdist.inputs.views import Delayed, map_rows
 
 
 def check_recipe(points: Points, recipe: Recipe) -> None:
@@ -27,17 +28,54 @@ def check_recipe(points: Points, recipe: Recipe) -> None:
                 f"pca={recipe.pca} is more than {points.count:,} samples of {points.features:,} features can give."
             )
     if recipe.delays:
-        longest = int(np.diff(_timeline(points).edges).max())
-        if longest <= recipe.delays * recipe.lag:
-            raise InputError(
-                f"delays={recipe.delays} with lag={recipe.lag} needs more than {recipe.delays * recipe.lag} "
-                f"consecutive rows of one trajectory without a gap in time, and the longest run has {longest}."
-            )
+        _check_delays(points, recipe.delays, recipe.lag)
+
+
+def _check_delays(points: Points, delays: int, lag: int) -> None:
+    longest = int(np.diff(_timeline(points).edges).max(initial=0))
+    if longest <= delays * lag:
+        raise InputError(
+            f"delays={delays} with lag={lag} needs more than {delays * lag} "
+            f"consecutive rows of one trajectory without a gap in time, and the longest run has {longest}."
+        )
 
 
 def learn_and_apply(points: Points, run: Run) -> Points:
-    """Measure what the points' recipe still lacks, then apply it."""
-    recipe = points.recipe
+    """Measure what the points' recipe still lacks, and apply it."""
+    return _prepare(replace(points, pending=None), points.recipe, run, learning=True)
+
+
+def apply_recipe(origin: Points, recipe: Recipe) -> Points:
+    return _prepare(origin, recipe, run_here, learning=False)
+
+
+def _prepare(origin: Points, recipe: Recipe, run: Run, learning: bool) -> Points:
+    done: list[Step] = []
+
+    def take(steps: list[Step], points: Points) -> Points:
+        for step in steps:
+            done.append(replace(step, learnt=step.learn(points, run)) if learning else step)
+            points = done[-1].apply(points, run)
+        return points
+
+    before, after = recipe.steps_around_scaling()
+    points = take(before, origin)
+    if recipe.scale is not None and len(recipe.scale) != points.features:
+        raise SettingsError(f"feature_weights cannot be used with {before[-1].NAME}, which makes other features.")
+    if learning and (recipe.standardize or recipe.pca):
+        recipe = _learn_scaling(points, recipe, run)
+    points = take(after, _scale(points, recipe))
+    if recipe.delays:
+        _check_delays(points, recipe.delays, recipe.lag)
+        recipe = replace(recipe, lead_in=_lead_in(points, recipe.delays * recipe.lag))
+        points = _delay(points, recipe.delays, recipe.lag)
+    prepared = replace(recipe, steps=tuple(done), unit_length=False)
+    points = replace(points, recipe=prepared, origin=origin if recipe.changes_features else None)
+    return with_unit_length(points) if recipe.unit_length else points
+
+
+def _learn_scaling(points: Points, recipe: Recipe, run: Run) -> Recipe:
+    check_recipe(points, recipe)
     mean, spread = mean_and_spread(points.values, run)
     scale = np.ones(points.features) if recipe.scale is None else recipe.scale
     # An angle has no mean, and its period already gives it a scale.
@@ -45,28 +83,24 @@ def learn_and_apply(points: Points, run: Run) -> Points:
     if recipe.standardize:
         scale = scale / np.where((spread > 0) & ~periodic, spread, 1)
     recipe = replace(recipe, offset=np.where(periodic, 0, mean), scale=scale)
-    if recipe.pca is not None:
-        components, variances = principal_axes(points.values, mean, scale, recipe.pca, run)
-        recipe = replace(recipe, components=components, variances=variances)
-    return apply_recipe(replace(points, pending=None), recipe)
+    if recipe.pca is None:
+        return recipe
+    components, variances = principal_axes(points.values, mean, scale, recipe.pca, run)
+    return replace(recipe, components=components, variances=variances)
 
 
-def apply_recipe(origin: Points, recipe: Recipe) -> Points:
-    points = replace(origin, recipe=recipe, origin=origin if recipe.projects or recipe.delays else None)
+def _scale(points: Points, recipe: Recipe) -> Points:
     if recipe.projects:
         # Tasks need only the numbers.
         arithmetic = Recipe(offset=recipe.offset, scale=recipe.scale, components=recipe.components)
         points = replace(points, values=map_rows(points.values, arithmetic.project))
     if recipe.components is not None:
         names = np.array([f"PC{i + 1}" for i in range(points.features)], object)
-        points = replace(points, feature_labels={"feature": xr.Variable("feature", names)}, period=None)
-    elif recipe.scale is not None and points.period is not None:
+        return replace(points, feature_labels={"feature": xr.Variable("feature", names)}, period=None)
+    if recipe.scale is not None and points.period is not None:
         scaled = zip(points.period, recipe.scale, strict=True)
-        points = replace(points, period=tuple(period * float(by) if period and by else None for period, by in scaled))
-    points = _delay(points, recipe.delays, recipe.lag) if recipe.delays else points
-    return (
-        with_unit_length(replace(points, recipe=replace(recipe, unit_length=False))) if recipe.unit_length else points
-    )
+        return replace(points, period=tuple(period * float(by) if period and by else None for period, by in scaled))
+    return points
 
 
 def with_unit_length(points: Points) -> Points:
@@ -90,17 +124,17 @@ def _timeline(points: Points) -> Timeline:
     return points.timeline or Timeline(np.array([0, points.count]))
 
 
+def _lead_in(points: Points, rows: int) -> dict[str, xr.Variable]:
+    edges = _timeline(points).edges
+    starts = edges[:-1][np.diff(edges) > rows]
+    labels = keep_labels(points, starts, starts + rows)
+    return {name: xr.Variable("lead_in", label.values, label.attrs) for name, label in labels.items()}
+
+
 def _delay(points: Points, delays: int, lag: int) -> Points:
     timeline, copies = _timeline(points), delays + 1
     starts, stops = timeline.edges[:-1] + delays * lag, timeline.edges[1:]
     delayed = Delayed(points.values, delays, lag, starts[starts < stops], stops[starts < stops])
-
-    def newest(array: Any) -> Any:
-        return None if array is None else keep_ranges(array, delayed.starts, delayed.stops)
-
-    dim = points.sample_dim
-    sample_labels = {name: xr.Variable(dim, newest(v.data), v.attrs) for name, v in points.sample_labels.items()}
-    sample_labels["input_row"] = xr.Variable(dim, delayed.source_rows(slice(None)), {"long_name": "row of the input"})
     feature_labels = {
         name: xr.Variable("feature", np.tile(label.values, copies), label.attrs)
         for name, label in points.feature_labels.items()
@@ -111,14 +145,7 @@ def _delay(points: Points, delays: int, lag: int) -> Points:
         names = zip(feature_labels["feature"].values, behind, strict=True)
         unique = np.array([f"{name}[t-{back}]" if back else str(name) for name, back in names], object)
         feature_labels["feature"] = xr.Variable("feature", unique)
+    newest = keep_samples(replace(points, timeline=timeline), delayed.starts, delayed.stops, delayed.array())
     return replace(
-        points,
-        values=delayed.array(),
-        weights=newest(points.weights),
-        chunk_rows=1,
-        sample_labels=sample_labels,
-        feature_labels=feature_labels,
-        period=points.period and points.period * copies,
-        timeline=replace(timeline, edges=np.concatenate([[0], np.cumsum(delayed.stops - delayed.starts)])),
-        delayed=delayed,
+        newest, feature_labels=feature_labels, period=points.period and points.period * copies, delayed=delayed
     )

@@ -28,7 +28,7 @@ def mean_and_spread(values: Any, run: Run) -> tuple[Array, Array]:
     """Each feature's mean and standard deviation. A constant feature's is exactly 0."""
     # Sums about a row of the data do not cancel as sums about zero would.
     origin = np.asarray(values[0:1], np.float64)[0]
-    first, second = _total(values, run, _power_sums, origin.nbytes * 2, origin) / values.shape[0]
+    first, second = total(values, run, _power_sums, origin.nbytes * 2, origin) / values.shape[0]
     return origin + first, np.sqrt(np.maximum(second - first**2, 0))
 
 
@@ -38,7 +38,7 @@ def principal_axes(values: Any, mean: Array, scale: Array, count: int, run: Run)
 
     def covariance_times(block: Array | None) -> Array:
         size = 8 * features * (features if block is None else block.shape[1])
-        return _total(values, run, _scatter_times, size, mean, scale, block) / samples
+        return total(values, run, _scatter_times, size, mean, scale, block) / samples
 
     if features <= max(_WHOLE_COVARIANCE, 4 * count):
         variances, axes = _leading(covariance_times(None), count)
@@ -72,7 +72,8 @@ def _leading(matrix: Array, count: int) -> tuple[Array, Array]:
     return values[::-1], vectors[:, ::-1]
 
 
-def _total(values: Any, run: Run, function: Callable[..., Array], result_bytes: int, *arguments: Any) -> Array:
+def total(values: Any, run: Run, function: Callable[..., Array], result_bytes: int, *arguments: Any) -> Array:
+    """One pass: the sum of ``function(values, ranges, *arguments)`` over tasks, each with a list of ranges of rows."""
     ranges = steps(values.shape)
     # Workers cannot read NumPy data or a Dask array for themselves.
     local = isinstance(values, np.ndarray) or is_dask(values)

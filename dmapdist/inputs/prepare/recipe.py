@@ -8,7 +8,9 @@ import numpy as np
 import xarray as xr
 
 from dmapdist.arrays import Array
+from dmapdist.errors import InputError
 from dmapdist.inputs.field_grid import FieldGrid
+from dmapdist.inputs.prepare.step import SCALING, Step, step_kinds
 
 _SOURCE = "source_feature"
 _GRID_PREFIX = "grid_"
@@ -18,14 +20,15 @@ _ARRAYS = {
     "components": ("pca_components", (_SOURCE, "pca_component"), "principal axes of the scaled features"),
     "variances": ("pca_variance", ("pca_component",), "variance along each principal axis"),
 }
-_SETTINGS = ("standardize", "pca", "delays", "lag", "unit_length", "reduced", "reading", "biased")
+_SETTINGS = ("standardize", "pca", "delays", "lag", "unit_length", "reduced", "reading", "biased", "options", "width")
+_FORMAT = "format"
 NAMES = {_SOURCE, "pca_component", "feature_cell", *(name for name, _, _ in _ARRAYS.values())}
 """What a result may hold besides the grid's coordinates."""
 
 
 @dataclass(frozen=True)
 class Recipe:
-    """Points are ((x − offset) · scale) @ components, followed by delayed copies. Any step may be absent."""
+    """Points are ((x − offset) · scale) @ components, with ``steps`` before and after, and then delayed copies."""
 
     names: Array | None = None
     """Of the input's features."""
@@ -46,6 +49,38 @@ class Recipe:
     """The arguments of ``open_points`` that find the same data in another file."""
     biased: bool = False
     """The weights undo a bias, so the rows' order shows the biased dynamics and not the system's own."""
+    options: dict[str, Any] = field(default_factory=dict)
+    """Those that the input's format was given."""
+    learnt: dict[str, Array] = field(default_factory=dict)
+    """What the format took from the data and must use again, such as a structure to align to."""
+    steps: tuple[Step, ...] = ()
+    width: int | None = None
+    """The number of the input's features, where there are steps."""
+    lead_in: dict[str, xr.Variable] = field(default_factory=dict)
+    """With delays: the labels of the rows that begin each segment and are not samples, along ``lead_in``."""
+
+    @property
+    def changes_features(self) -> bool:
+        return bool(self.projects or self.delays or self.steps)
+
+    def steps_around_scaling(self) -> tuple[list[Step], list[Step]]:
+        return [s for s in self.steps if s.ORDER < SCALING], [s for s in self.steps if s.ORDER >= SCALING]
+
+    def undo(self, values: Array, differences: bool = False) -> Array:
+        """Points, or differences of points, in the input's features. With delays, those of the newest copy."""
+        values = values[:, : values.shape[1] // (self.delays + 1)]
+        before, after = self.steps_around_scaling()
+        for step in reversed(after):
+            values = step.undo(values, differences)
+        if self.components is not None:
+            values = values @ self.components.T
+        if self.scale is not None:
+            values = np.divide(values, self.scale, out=np.full_like(values, np.nan), where=self.scale != 0)
+        if self.offset is not None and not differences:
+            values = values + self.offset
+        for step in reversed(before):
+            values = step.undo(values, differences)
+        return values
 
     @property
     def projects(self) -> bool:
@@ -65,11 +100,21 @@ class Recipe:
     def to_dataset(self) -> xr.Dataset:
         stored = xr.Dataset()
         for key, (name, dims, long_name) in _ARRAYS.items():
-            if getattr(self, key) is not None:
-                stored[name] = xr.Variable(dims, getattr(self, key), {"long_name": long_name, "units": "1"})
-        if self.names is not None and (self.projects or self.delays or self.reduced):
+            if (array := getattr(self, key)) is not None:
+                # A step may have made other features than the input's.
+                other = dims[0] == _SOURCE and self.width not in (None, len(array))
+                dims = ("scaled_feature", *dims[1:]) if other else dims
+                stored[name] = xr.Variable(dims, array, {"long_name": long_name, "units": "1"})
+        if self.names is not None and (self.changes_features or self.reduced):
             stored.coords[_SOURCE] = self.names
         settings = {key: getattr(self, key) for key in _SETTINGS if getattr(self, key) != getattr(Recipe(), key)}
+        if self.lead_in:
+            settings["lead_in"] = list(self.lead_in)
+            stored.update({f"lead_in_{i}": label for i, label in enumerate(self.lead_in.values())})
+        if self.learnt:
+            settings["learnt"] = _store_learnt(stored, _FORMAT, self.learnt)
+        if self.steps:
+            settings["steps"] = [[s.NAME, s.given, _store_learnt(stored, s.NAME, s.learnt)] for s in self.steps]
         if self.grid is not None:
             settings["grid"] = self.grid.sizes
             attributes = {"long_name": "place of each input feature in the flattened grid", "units": "1"}
@@ -95,5 +140,31 @@ class Recipe:
                 if label.ndim and set(label.dims) <= set(dims)
             }
             grid = FieldGrid(sizes, result["feature_cell"].values, coords)
-        named = _SOURCE if arrays or settings.get("delays") or settings.get("reduced") else "feature"
+        named = _SOURCE if arrays or any(map(settings.get, ("delays", "reduced", "steps"))) else "feature"
+        lead_in = {name: result.variables.get(f"lead_in_{i}") for i, name in enumerate(settings.get("lead_in", []))}
+        settings["lead_in"] = {name: label for name, label in lead_in.items() if label is not None}
+        settings["learnt"] = _load_learnt(result, _FORMAT, settings.get("learnt", []))
+        settings["steps"] = tuple(_load_step(result, *step) for step in settings.get("steps", []))
         return cls(result[named].values if named in result.coords else None, grid, **arrays, **settings)
+
+
+def _store_learnt(stored: xr.Dataset, owner: str, learnt: dict[str, Array]) -> list[str]:
+    for key, value in learnt.items():
+        name, array = f"learnt_{owner}_{key}", np.asarray(value)
+        attributes = {"long_name": f"{key}, as {owner} learnt it from the input", "units": "1"}
+        dims = [f"{name}_{axis}" for axis in range(array.ndim)]
+        stored[name] = xr.Variable(dims, array.astype(object) if array.dtype.kind in "UT" else array, attributes)
+    return list(learnt)
+
+
+def _load_learnt(result: xr.Dataset, owner: str, keys: list[str]) -> dict[str, Array]:
+    try:
+        return {key: result[f"learnt_{owner}_{key}"].values for key in keys}
+    except KeyError as error:
+        raise InputError(f"The result has lost the variables that {owner} learnt from its input.") from error
+
+
+def _load_step(result: xr.Dataset, name: str, given: dict[str, Any], keys: list[str]) -> Step:
+    if name not in step_kinds():
+        raise InputError(f"The result's input was prepared by {name!r}, which this version of dmapdist lacks.")
+    return step_kinds()[name](given, _load_learnt(result, name, keys))

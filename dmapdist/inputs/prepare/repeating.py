@@ -8,11 +8,12 @@ import numpy as np
 import xarray as xr
 
 from dmapdist.errors import InputError
+from dmapdist.inputs.arguments import cleaned, format_options
 from dmapdist.inputs.collecting import Roles, collect
 from dmapdist.inputs.formats.request import Request
-from dmapdist.inputs.matching import match_features, take_features
+from dmapdist.inputs.matching import match_features, read_as, take_features
 from dmapdist.inputs.points import PREPARED, Points
-from dmapdist.inputs.prepare.applying import apply_recipe, check_recipe
+from dmapdist.inputs.prepare.applying import apply_recipe
 from dmapdist.inputs.prepare.placing import place
 from dmapdist.inputs.prepare.recipe import Recipe
 from dmapdist.inputs.timeline import STEP_TOLERANCE
@@ -47,22 +48,27 @@ def repeat_recipe(result: xr.Dataset, recipe: Recipe, source: Any, storage_optio
     features = recipe.reduced["features"] if recipe.reduced else result.sizes["feature"]
     recipe = replace(recipe, reduced=None)
     if isinstance(source, Points):
-        points = replace(source.origin or source, pending=None)
+        points = read_as(replace(source.origin or source, pending=None), recipe)
     else:
         earlier = {role: name for role, name in recipe.reading.items() if role in ("time", "trajectory")}
         roles = Roles(ordered=recipe.delays > 0, usual=earlier)
-        request = Request(series=recipe.delays > 0, like=recipe)
+        known = format_options()
+        repeated = {name: value for name, value in recipe.options.items() if name in known and known[name].repeated}
+        options = cleaned(repeated, storage_options)
+        request = Request(
+            options=options, learnt=recipe.learnt, steps=recipe.steps, series=recipe.delays > 0, like=recipe
+        )
         points = collect(source, request, roles, storage_options)[0]
 
     reading = recipe.reading
     if "positions" in reading and points.features == reading["width"] and "positions" not in points.recipe.reading:
         points = take_features(points, np.array(reading["positions"]))
     count = features // (recipe.delays + 1) if recipe.components is None else len(recipe.components)
-    points = match_features(points, recipe, count, "the new data")
+    if not any(step.MATCHES for step in recipe.steps):
+        points = match_features(points, recipe, recipe.width or count, "the new data")
     if recipe.delays:
         _check_step(result, points)
-        check_recipe(points, Recipe(delays=recipe.delays, lag=recipe.lag))
-    return apply_recipe(points, recipe)
+    return apply_recipe(points, replace(recipe, biased=recipe.biased or points.recipe.biased))
 
 
 def on_grid(prepared: xr.Dataset | Points, values: xr.DataArray, dim: str = "feature") -> xr.DataArray:

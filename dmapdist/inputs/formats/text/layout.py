@@ -37,7 +37,7 @@ class TextLayout:
 
 
 def find_layout(lines: list[str], request: Request) -> TextLayout:
-    delimiter, rows, width = _split(lines, request.decimal, request.name)
+    delimiter, rows, width = _split(lines, request.options.get("decimal"), request.name)
     body = [cells for cells in rows.values() if len(cells) == width and not re.match(COMMENT, cells[0])]
     numeric = [column for column in range(width) if _holds_numbers([cells[column] for cells in body])]
     if not numeric:
@@ -59,11 +59,11 @@ def find_layout(lines: list[str], request: Request) -> TextLayout:
         header = [cell or f"Unnamed: {i}" for i, cell in enumerate(rows[last])]
     skip = data[0] if last is None else last + 1
     names = [str(i) for i in range(width)] if header is None else header
-    decimal = request.decimal or _decimal_mark(
+    decimal = request.options.get("decimal") or _decimal_mark(
         [rows[line][c] for line in data for c in numeric], delimiter, request.name
     )
     halves = delimiter == "," and width == 2 and any(len(cells) == 1 for cells in above.values())
-    halves = halves and not request.decimal and (header is None or header[0] == "Unnamed: 0")
+    halves = halves and not request.options.get("decimal") and (header is None or header[0] == "Unnamed: 0")
     if halves and all(cell.lstrip("+-").isdecimal() for line in data for cell in rows[line]):
         raise InputError(
             f"{request.name} may be two columns of whole numbers or one with decimal commas. "

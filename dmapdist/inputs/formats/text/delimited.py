@@ -1,6 +1,5 @@
 """CSV, TSV and columns of text, parsed by Arrow a block at a time."""
 
-import itertools
 import re
 from collections import Counter
 from collections.abc import Iterator, Mapping
@@ -13,28 +12,20 @@ import pandas as pd
 from dmapdist.arrays import Array
 from dmapdist.errors import InputError
 from dmapdist.extras import require
-from dmapdist.inputs.formats.request import Opened, Request
+from dmapdist.inputs.formats.request import LAST_RESORT, Format, Opened, Request
 from dmapdist.inputs.formats.tables import HEAD_ROWS, read_table
-from dmapdist.inputs.formats.text import text_blocks
-from dmapdist.inputs.formats.text_layout import COMMENT, MISSING, SPACES, find_layout
+from dmapdist.inputs.formats.text.layout import COMMENT, MISSING, SPACES, find_layout
+from dmapdist.inputs.formats.text.lines import ENCODING, read_head, text_blocks
+from dmapdist.inputs.options import Option, one_of
 from dmapdist.storage.locations import Location
 
-_HEAD_SIZE = 2**18
-_FEWEST_LINES = 8
 _LAYOUT_LINES = 200
 _NUMBER = r"^-?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?$"
 _SUMMARY = re.compile(r"((grand |sub)?totals?|sum|summe|mean|average)\W*", re.IGNORECASE)
 
 
-def read_head(location: Location, request: Request) -> list[str]:
-    head = ""
-    for block in itertools.islice(text_blocks(location, request, _HEAD_SIZE), _FEWEST_LINES):
-        if (head := head + block).count("\n") >= _FEWEST_LINES:
-            break
-    return head.removesuffix("\n").split("\n")
-
-
-def read_delimited(location: Location, lines: list[str], request: Request) -> Opened:
+def read_delimited(location: Location, request: Request) -> Opened:
+    lines = read_head(location, request)
     table = _Table(location, lines, request)
     names = table.layout.names
     if len(set(names)) < len(names):
@@ -181,3 +172,10 @@ def _dates(texts: Array) -> Array:
 def _line_of(text: str, body: str, line: int) -> int:
     whole_cell = re.search(rf"(?<![\w.-]){re.escape(text)}(?![\w.])", body)
     return line + 1 + body.count("\n", 0, whole_cell.start() if whole_cell else 0)
+
+
+_OPTIONS = (
+    Option("decimal", "'.' or ',', for an ambiguous table", "MARK", clean=one_of("decimal", ".", ",")),
+    ENCODING,
+)
+TABLE = Format("a text table", lambda _, request: request.is_file, read_delimited, _OPTIONS, LAST_RESORT)

@@ -6,16 +6,17 @@ import re
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import pandas as pd
 import xarray as xr
 
 from dmapdist.arrays import Array
-from dmapdist.errors import InputError, SettingsError
-from dmapdist.inputs.formats.request import Opened, Request
+from dmapdist.errors import InputError
+from dmapdist.inputs.formats.request import TEXT, Format, Opened, Request
 from dmapdist.inputs.formats.tables import read_table
-from dmapdist.inputs.formats.text import text_blocks
+from dmapdist.inputs.formats.text.lines import ENCODING, read_head, text_blocks
 from dmapdist.inputs.matching import listed
 from dmapdist.inputs.views import keep_ranges
 from dmapdist.progress import log
@@ -34,9 +35,7 @@ def read_colvar(location: Location, request: Request) -> Opened:
     head = pd.DataFrame(first[:1], columns=file.fields)
     biases = [name for name in file.fields if BIAS.fullmatch(name)]
     if request.biased and not request.weights:
-        if len(biases) != 1:
-            raise SettingsError(f"Name the bias with bias= (--bias). The fields are: {listed(file.fields)}.")
-        request = replace(request, weights=(biases[0],))
+        request = replace(request, weights=tuple(biases))
     if biases and not request.weights and not request.like:
         log.warning("%s has the bias %s, which is not used. To undo it, give kt= (--kt).", request.name, listed(biases))
     if request.columns is None:
@@ -155,3 +154,10 @@ def _not_superseded(time: Array, restarts: list[int]) -> tuple[list[int], list[i
                 earlier[1] = earlier[0] + int(np.searchsorted(time[earlier[0] : earlier[1]], time[start]))
         kept.append([start, stop])
     return [start for start, stop in kept if start < stop], [stop for start, stop in kept if start < stop]
+
+
+def _is_colvar(source: Any, request: Request) -> bool:
+    return request.is_file and any(line.split()[:2] == ["#!", "FIELDS"] for line in read_head(source, request))
+
+
+COLVAR = Format("PLUMED", _is_colvar, read_colvar, (ENCODING,), TEXT)
