@@ -41,7 +41,7 @@ class Destination(NamedTuple):
 
 
 def check_replaceable(target: Location, overwrite: bool) -> None:
-    if is_result(target) and (target / "rate").exists():
+    if is_result(target) and (target / "scaling").exists():
         raise SettingsError(f"{target} holds a fit, which only another fit may replace. Choose another output.")
     check_output(target, overwrite)
 

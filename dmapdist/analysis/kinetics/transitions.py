@@ -11,7 +11,7 @@ from dmapdist.arrays import Array, Rows
 from dmapdist.errors import InputError
 from dmapdist.progress import stage
 from dmapdist.reopened.answers import Spec
-from dmapdist.reopened.chain import deliver, open_chain
+from dmapdist.reopened.chain import Chain, deliver, open_chain
 from dmapdist.reopened.components import find_components
 from dmapdist.reopened.fitted import Fitted, Result
 from dmapdist.reopened.session import Client, Output, Session, in_session
@@ -39,7 +39,7 @@ def committor(
     masks = {"source": fitted.mask(source, "source"), "sink": fitted.mask(sink, "sink")}
 
     def work(session: Session) -> xr.DataArray:
-        states, solved = _solve(session, masks, partial(_is, _SINK))
+        states, solved = _solve(session, open_chain(session), masks, partial(_is, _SINK))
         spec = Spec("chance of reaching the sink before the source", {})
         return _deliver(session, "committor", spec, Derived(_chances, solved, states), states, np.nan, 0.0)
 
@@ -65,15 +65,21 @@ def passage_time(
     def work(session: Session) -> xr.DataArray:
         spec = Spec("mean time to reach the sink, not in physical time", {}, "units of epsilon")
         slowness = [session.slowness] if session.slowness else []
-        states, solved = _solve(session, masks, partial(_is, _FREE), *slowness)
+        states, solved = _solve(session, open_chain(session), masks, partial(_is, _FREE), *slowness)
         times = Derived(partial(_times, fitted.epsilon), solved, states, *slowness)
         return _deliver(session, "passage_time", spec, times, states, np.inf, fitted.epsilon)
 
     return in_session(work, fitted, client, resources, output, overwrite)
 
 
+def committor_table(session: Session, chain: Chain, masks: dict[str, Any]) -> tuple[Table, Table]:
+    """q, which is NaN where the chain reaches neither mask, and which samples lie outside both."""
+    states, solved = _solve(session, chain, masks, partial(_is, _SINK))
+    return Derived(_chances_or_nan, solved, states), Derived(partial(np.isin, test_elements=(_FREE, _CUT_OFF)), states)
+
+
 def _solve(
-    session: Session, masks: dict[str, Any], source: Callable[..., Array], *factors: Table
+    session: Session, chain: Chain, masks: dict[str, Any], source: Callable[..., Array], *factors: Table
 ) -> tuple[Table, Table]:
     """Each sample's state, and the z that solves z = P(z on the free samples + source)."""
     fitted, tables = session.fitted, {what: session.share(mask) for what, mask in masks.items()}
@@ -82,7 +88,6 @@ def _solve(
             raise InputError(f"{what} holds no sample with weight.")
     if len(tables) == 2 and (shared := int(session.total(np.vdot, *tables.values()))):
         raise InputError(f"source and sink have {shared:,} samples in common.")
-    chain = open_chain(session)
     states: Table = Derived(_states, *reversed(tables.values()))
     if found := find_components(session, chain):
         components, count = found
@@ -121,6 +126,10 @@ def _cut_off(reached: Array, components: Array, states: Array) -> Array:
 
 def _chances(solved: Array, states: Array) -> Array:
     return np.where(states == _FREE, np.clip(solved, 0, 1), states == _SINK)
+
+
+def _chances_or_nan(solved: Array, states: Array) -> Array:
+    return np.where(states == _CUT_OFF, np.nan, _chances(solved, states))
 
 
 def _times(epsilon: float, solved: Array, states: Array, slowness: Array | float = 1.0) -> Array:

@@ -2,19 +2,12 @@
 
 import numpy as np
 import pytest
-from scipy.signal import lfilter
+from motion import relaxing
 from scipy.stats import norm
 
 import dmapdist
 from dmapdist.analysis.kinetics import free_energy
 from dmapdist.reopened.blocks_of_time import BLOCKS, standard_error
-
-
-def relaxing(rng, shape, memory):
-    """Stationary Gaussian series along the last axis, whose correlation decays over ``memory`` steps."""
-    decay, noise = np.exp(-1 / memory), rng.normal(size=shape)
-    noise[..., 1:] *= np.sqrt(1 - decay**2)
-    return lfilter([1], [1, -decay], noise)
 
 
 @pytest.mark.parametrize(("runs", "memory"), [(1, 0.01), (1, 5), (1, 30), (10, 100), (160, 1000)])

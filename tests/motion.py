@@ -1,0 +1,35 @@
+"""Random motion whose kinetics are known."""
+
+import numpy as np
+from scipy.signal import lfilter
+
+
+def relaxing(rng, shape, memory):
+    """Stationary Gaussian series along the last axis, whose correlation decays over ``memory`` steps."""
+    decay, noise = np.exp(-1 / memory), rng.normal(size=shape)
+    noise[..., 1:] *= np.sqrt(1 - decay**2)
+    return lfilter([1], [1, -decay], noise)
+
+
+def well(x, height):
+    return height * (x * x - 1) ** 2
+
+
+def passage_in_double_well(height):
+    """The inverse of the rate from x < −0.8 to x > 0.8, for D = 1."""
+    x, dx = np.linspace(-2.5, 2.5, 50_001, retstep=True)
+    return np.exp(-well(x, height)).sum() / 2 * np.exp(well(x[abs(x) < 0.8], height)).sum() * dx**2
+
+
+def hopping(rng, energy, runs, length, step=0.01):
+    """(run, row): overdamped motion with D = 1 from equilibrium, drawn from its exact steps on a fine grid."""
+    x, dx = np.linspace(-2, 2, 201, retstep=True)
+    root, up = np.exp(-energy(x) / 2), np.exp(-np.diff(energy(x)) / 2)
+    hops = np.eye(len(x), k=1) + np.eye(len(x), k=-1) - np.diag(np.append(up, 0) + np.append(0, 1 / up))
+    rates, modes = np.linalg.eigh(hops / dx**2)
+    thresholds = np.cumsum((modes * np.exp(step * rates)) @ modes.T * root / root[:, None], axis=1)
+    sites = np.empty((length, runs), int)
+    sites[0] = rng.choice(len(x), runs, p=root**2 / (root @ root))
+    for row in range(1, length):
+        sites[row] = (rng.random((runs, 1)) < thresholds[sites[row - 1]]).argmax(axis=1)
+    return x[sites.T] + rng.uniform(-dx / 2, dx / 2, (runs, length)), step
