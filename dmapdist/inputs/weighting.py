@@ -11,26 +11,36 @@ import xarray as xr
 
 from dmapdist.arrays import Array
 from dmapdist.errors import InputError, SettingsError
+from dmapdist.inputs.biases import umbrella
+from dmapdist.inputs.biases.coverage import require_one_ensemble
 from dmapdist.inputs.formats.request import Opened
 from dmapdist.inputs.matching import find_features, listed
-from dmapdist.inputs.options import Option
 from dmapdist.inputs.points import Points
 from dmapdist.inputs.views import in_steps, map_rows
 
-OPTIONS: tuple[Option, ...] = ()
+OPTIONS = umbrella.OPTIONS
 """Arguments that go with ``kt``."""
 
 
-def undo_bias(runs: list[Opened], kt: float, options: Mapping[str, Any]) -> list[Any]:
-    """The weights of each source, for ``kt=``.
+def unbiased(runs: list[Opened], kt: float, options: Mapping[str, Any]) -> list[Points]:
+    """Each source with the weights that ``kt=`` gives it.
 
     The runs' points have the same features in the same order. Their ``weights`` hold the bias, if one is known.
     """
+    if any(option.name in options for option in OPTIONS):
+        return umbrella.weigh_windows(runs, kt, options)
     for run in runs:
         if run.points.weights is None:
             found = f" The input has: {listed(run.biases)}." if run.biases else ""
             raise SettingsError(f"Name the bias that kt= (--kt) undoes, with bias= (--bias).{found}")
-    return [from_bias(run.points, kt).weights for run in runs]
+    parts = [from_bias(run.points, kt) for run in runs]
+    if len(parts) > 1:
+        require_one_ensemble(parts)
+    return parts
+
+
+def undo_bias(runs: list[Opened], kt: float, options: Mapping[str, Any]) -> list[Any]:
+    return [part.weights for part in unbiased(runs, kt, options)]
 
 
 def from_logarithms(points: Points, divisor: float = 1.0) -> Points:

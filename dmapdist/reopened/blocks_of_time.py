@@ -2,21 +2,23 @@
 
 Blocks ignore where trajectories end. One that holds many short trajectories, or independent samples, is
 independent of the next. Where a trajectory remembers more than a block, the covariances of neighbours are added.
+Umbrella windows are not a series: there a block is the same part of every window, and leaving it out also changes
+the windows' weights.
 """
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
 
 from dmapdist.arrays import Array
+from dmapdist.inputs.biases.umbrella import BLOCK_LABEL, BLOCKS
 from dmapdist.reopened.session import Session
 from dmapdist.runtime.tables import Table, runs_of
 
-BLOCKS = 32
-"""The error is then itself known to an eighth."""
 _LONGEST_MEMORY = BLOCKS // 4
 
 
@@ -55,6 +57,8 @@ class Ahead:
 
 def block_sums(session: Session, terms: Callable[..., Array], *tables: Table, width: int = 1) -> BlockSums:
     """``session.total``, with and without each block. ``terms`` sums over the rows that it is given."""
+    if BLOCK_LABEL in session.fitted.result.coords:
+        return _window_sums(session, terms, tables, width)
     count = session.fitted.count
     blocks = min(BLOCKS, count)
     edges = np.arange(blocks + 1) * count // blocks
@@ -94,3 +98,19 @@ def _sum_by_block(
                 total = np.asarray(terms(*(column[start:stop] for column in columns)))
                 sums[block] = sums[block] + total if block in sums else total
     return sums
+
+
+def _window_sums(session: Session, terms: Callable[..., Array], tables: tuple[Table, ...], width: int) -> BlockSums:
+    factors = np.exp(-np.reshape(session.fitted.result[BLOCK_LABEL].attrs["shifts"], (-1, BLOCKS)))
+    sums = session.total(partial(_sum_by_window, terms, factors), session.table(BLOCK_LABEL), *tables, width=width)
+    return BlockSums(sums[0], sums[1:] * (BLOCKS / (BLOCKS - 1)))
+
+
+def _sum_by_window(terms: Callable[..., Array], factors: Array, labels: Array, *columns: Array) -> Array:
+    """The sums, and then those without each block."""
+    order, total = np.argsort(labels[:, 0], kind="stable"), np.zeros(())
+    for rows in np.split(order, 1 + np.flatnonzero(np.diff(labels[order, 0]))):
+        window, block = divmod(int(labels[rows[0], 0]), BLOCKS)
+        kept = np.append(1, factors[window] * (np.arange(BLOCKS) != block))
+        total = total + np.multiply.outer(kept, terms(*(column[rows] for column in columns)))
+    return total

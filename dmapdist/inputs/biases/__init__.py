@@ -1,0 +1,1 @@
+"""Weights for several biased runs together."""
