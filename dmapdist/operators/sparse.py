@@ -51,7 +51,7 @@ class Graph:
 
     def __call__(self, block: Parts) -> Parts:
         block = self._on_nodes(block)
-        return self.space.map(_apply, self.rows, block, self._halos(block))
+        return self.space.map(_apply, self.rows, block, self.halos(block))
 
     def as_type(self, dtype: type[np.floating]) -> "Graph":
         return Graph(
@@ -74,7 +74,7 @@ class Graph:
         while True:
             spans = spans_of(counts)
             members = space.map(_members, labels, mass, spans)
-            flows = space.map(_group_flows, self.rows, members, self._halos(members), spans, sum(counts))
+            flows = space.map(_group_flows, self.rows, members, self.halos(members), spans, sum(counts))
             entries, before = sum(space.collect(getattr, flows, "nnz")), entries
             # In many dimensions groups have so many links that one worker would take longer than all the rest.
             most = min(max(self.entries * _COARSE_SHARE, 2e5), runner.memory / 400)
@@ -91,7 +91,8 @@ class Graph:
     def _on_nodes(self, block: Parts) -> Parts:
         return self.space.map(_add_copies, self.rows, block) if self.has_copies else block
 
-    def _halos(self, block: Parts) -> Parts:
+    def halos(self, block: Parts) -> Parts:
+        """For each partition, a list of the others' rows that its ``outer`` columns stand for."""
         calls = [(block.handles[sender], nodes, 0) for _, sender, nodes in self.sends]
         received: list[list[Handle]] = [[] for _ in block.handles]
         for (receiver, _, _), sent in zip(

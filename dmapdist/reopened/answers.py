@@ -28,6 +28,7 @@ class Spec(NamedTuple):
     """Of the dimensions after the samples'."""
     units: str = "1"
     dtype: type = np.float64
+    """``object`` is for text."""
 
     @property
     def attributes(self) -> dict[str, str]:
@@ -70,8 +71,8 @@ class Answer:
                 name,
                 shape=(frame.size, *shape),
                 chunks=(pieces[0].stop, *((batch, *shape[1:]) if batch and shape else shape)),
-                dtype=np.dtype(spec.dtype),
-                fill_value=np.nan if spec.dtype is np.float64 else 0,
+                dtype=str if spec.dtype is object else np.dtype(spec.dtype),
+                fill_value=np.nan if spec.dtype is np.float64 else None,
                 compressors=[Crc32cCodec()],
                 dimension_names=[frame.dim, *spec.sizes],
                 attributes=dict(spec.attributes),

@@ -50,8 +50,11 @@ def radial_formula(fitted: Fitted) -> Formula:
 
 
 def sort_nodes(session: Session) -> Layout:
-    """For the adaptive kernel. Each partition is arranged in ``Nodes``."""
-    scale = 1 / float(np.median(spread_of(session, "radius")))
+    """Each partition is arranged in ``Nodes``, to be searched for neighbours."""
+    if "radius" in session.fitted.result:
+        scale = 1 / float(np.median(spread_of(session, "radius")))
+    else:
+        scale = 1 / (float(np.linalg.norm(spread_of(session, "points").std(axis=0))) or 1.0)
     return sort_result(session, partial(arrange_nodes, session.fitted.period, scale))
 
 

@@ -1,5 +1,6 @@
 """A result's samples in compact partitions on the workers, and tables in that order."""
 
+import uuid
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -13,7 +14,17 @@ from dmapdist.native.periodic import wrap
 from dmapdist.reopened.session import Session
 from dmapdist.runtime.partitioned import Parts
 from dmapdist.runtime.reordering import load_rows
-from dmapdist.runtime.shuffle import Arrange, Layout, plan_splits, sort_samples
+from dmapdist.runtime.shuffle import (
+    Arrange,
+    Layout,
+    Mailboxes,
+    as_records,
+    fetch_rows,
+    plan_splits,
+    post_rows,
+    sort_samples,
+)
+from dmapdist.runtime.staging import StagedArray
 from dmapdist.runtime.tables import Stored, Table
 
 _SECONDS_PER_SAMPLE = 2e-6
@@ -67,6 +78,20 @@ def load_table(session: Session, layout: Layout, table: Table, width: int) -> Pa
     pieces = session.pieces(width)
     readers: list[Callable[[], Array]] = [partial(table.__getitem__, piece) for piece in pieces]
     return load_rows(layout, session.scratch, pieces, readers, np.dtype((np.float64, (width,))))
+
+
+def store_table(session: Session, layout: Layout, block: Parts, width: int) -> Stored:
+    """The inverse of ``load_table``."""
+    pieces = session.pieces(width)
+    boxes = Mailboxes(session.scratch, uuid.uuid4().hex[:12], np.dtype([("row", "i8"), ("values", "f8", (width,))]))
+    ranges = post_rows(layout, boxes, layout.space.map(as_records, boxes.dtype, layout.rows, block), pieces)
+    target = session.new_array(session.fitted.count, width, pieces)
+    session.runner.run(_in_row_order, [(target, boxes, *call) for call in zip(ranges, pieces, strict=True)])
+    return Stored(target)
+
+
+def _in_row_order(target: StagedArray, boxes: Mailboxes, ranges: Array, piece: slice) -> None:
+    target[piece,] = fetch_rows(boxes, ranges, piece)["values"]
 
 
 def _every(step: int, rows: Array) -> Array:

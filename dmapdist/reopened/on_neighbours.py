@@ -32,49 +32,61 @@ _SAME_POINT = 1e-4
 _FAR_RADII = 3.0
 
 
-class OnNeighbours:
-    """The samples with weight, ready to be searched."""
+class NearestSamples:
+    """The distinct samples with weight, ready to be searched for about this many neighbours."""
 
+    def __init__(self, session: Session, neighbors: int) -> None:
+        self._session, self.layout = session, sort_nodes(session)
+        space, nodes = self.layout.space, self.layout.tiles
+        self.cells = space.map(getattr, nodes, "cells")
+        self.spans = spans_of(space.collect(_count, self.cells))
+        total = self.spans.handles[-1].stop
+        index = Index.of(space, self.cells, [span.start for span in self.spans.handles])
+        self.probes = space.map(_probes, nodes, max(total // _PROBES, 1))
+        self._effort = index.calibrate(self.probes, neighbors + 1, total, session.fitted.features)
+
+    def read(self, queries: Table, pieces: list[slice]) -> list[Handle]:
+        """For each piece, a compact order of its points, and those."""
+        return self._session.runner.map(_read, [(queries, piece, self._session.fitted.period) for piece in pieces])
+
+    def search(self, points: list[Handle], count: int) -> list[Handle]:
+        """A ``Found`` for each piece that was ``read``. Nodes are numbered as in ``spans``."""
+        found = self.across(_search, points, self.cells, self.spans, count, self._effort)
+        return self._session.runner.map(_merged, [(parts,) for parts in found])
+
+    def across(self, function: Callable[..., Any], pieces: list[Handle], *arguments: Any) -> list[list[Handle]]:
+        """For each piece, a result from every partition. They start together, so that threads share them."""
+        numbers = range(self.layout.space.count)
+        own = [[one.handles[p] if isinstance(one, Parts) else one for one in arguments] for p in numbers]
+        calls = [(piece, *own[p]) for piece in pieces for p in numbers]
+        return waves(self._session.runner.map(function, calls, list(numbers) * len(pieces)), len(numbers))
+
+
+class OnNeighbours(NearestSamples):
     def __init__(self, session: Session) -> None:
-        self._session, self._layout = session, sort_nodes(session)
-        space, nodes = self._layout.space, self._layout.tiles
         self._neighbors = int(session.fitted.result.attrs["neighbors"])
+        super().__init__(session, self._neighbors)
         self.candidates = _CANDIDATES_PER_NEIGHBOUR * self._neighbors
-        self._cells = space.map(getattr, nodes, "cells")
-        self._spans = spans_of(space.collect(_count, self._cells))
         sizes = load_table(
-            session, self._layout, Derived(side_by_side, session.table("width"), session.table("radius")), 2
+            session, self.layout, Derived(side_by_side, session.table("width"), session.table("radius")), 2
         )
-        self._sizes = session.runner.task(np.concatenate, space.map(_first_rows, sizes, self._cells).handles)
-        self._mass = load_table(session, self._layout, session.mass, 1)
-        total, index = (
-            self._spans.handles[-1].stop,
-            Index.of(space, self._cells, [span.start for span in self._spans.handles]),
-        )
-        probes = space.map(_probes, nodes, max(total // _PROBES, 1))
-        self._effort = index.calibrate(probes, self._neighbors + 1, total, session.fitted.features)
+        self._sizes = session.runner.task(np.concatenate, self.layout.space.map(_first_rows, sizes, self.cells).handles)
+        self._mass = load_table(session, self.layout, session.mass, 1)
 
     def smooth(
         self, values: Table, at_samples: Table, width: int, queries: Table, pieces: list[slice]
     ) -> Iterator[list[tuple[slice, Handle]]]:
         """As ``Smoother.at``. ``at_samples`` is the answer for a point that is a sample."""
-        session, space = self._session, self._layout.space
-        loaded = load_table(session, self._layout, Derived(side_by_side, values, at_samples), 2 * width)
-        on_nodes = space.map(_on_nodes, self._layout.tiles, self._mass, loaded)
+        session, space = self._session, self.layout.space
+        loaded = load_table(session, self.layout, Derived(side_by_side, values, at_samples), 2 * width)
+        on_nodes = space.map(_on_nodes, self.layout.tiles, self._mass, loaded)
         for wave in waves(pieces, session.runner.threads):
-            points = session.runner.map(_read, [(queries, piece, session.fitted.period) for piece in wave])
-            found = self._across(_search, points, self._cells, self._spans, self.candidates, self._effort)
-            links = session.runner.map(_link, [(parts, self._sizes, self._neighbors) for parts in found])
-            sums = self._across(_sums, links, on_nodes, self._spans)
+            points = self.read(queries, wave)
+            searched = self.search(points, self.candidates)
+            links = session.runner.map(_link, [(found, self._sizes, self._neighbors) for found in searched])
+            sums = self.across(_sums, links, on_nodes, self.spans)
             states = session.runner.map(_finish, list(zip(points, links, sums, strict=True)))
             yield list(zip(wave, states, strict=True))
-
-    def _across(self, function: Callable[..., Any], pieces: list[Handle], *arguments: Any) -> list[list[Handle]]:
-        """For each piece, a result from every partition. They start together, so that threads share them."""
-        numbers = range(self._layout.space.count)
-        own = [[one.handles[p] if isinstance(one, Parts) else one for one in arguments] for p in numbers]
-        calls = [(piece, *own[p]) for piece in pieces for p in numbers]
-        return waves(self._session.runner.map(function, calls, list(numbers) * len(pieces)), len(numbers))
 
 
 def _count(cells: Cells | None) -> int:
@@ -111,9 +123,13 @@ def _search(queries: tuple[Array, Array], cells: Cells | None, span: slice, coun
     return Found(np.where(found.nodes < 0, -1, found.nodes.astype(np.int64) + span.start), found.squared)
 
 
-def _link(parts: list[Found | None], sizes: Array, neighbors: int) -> tuple[csr_array, Array, Array]:
+def _merged(parts: list[Found | None]) -> Found:
+    return reduce(Found.merged, [part for part in parts if part is not None])
+
+
+def _link(found: Found, sizes: Array, neighbors: int) -> tuple[csr_array, Array, Array]:
     """The kernel's rows; the node that each point is, or −1; and whether it is far from all."""
-    nodes, squared = reduce(Found.merged, [part for part in parts if part is not None])
+    nodes, squared = found
     width = widths(Found(nodes[:, :neighbors], squared[:, :neighbors]))[:, :1]
     linked = (nodes >= 0) & ((np.arange(nodes.shape[1]) < neighbors) | (squared <= sizes[nodes, 1] ** 2))
     values = entries(squared, width, sizes[nodes, 0])[linked]

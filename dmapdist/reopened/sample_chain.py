@@ -1,6 +1,5 @@
 """The chain on the samples themselves, in partitions that stay on the workers."""
 
-import uuid
 from functools import partial
 
 import numpy as np
@@ -10,12 +9,11 @@ from dmapdist.native.tiles.gaussian import Gaussian
 from dmapdist.native.tiles.tiling import TILE
 from dmapdist.operators.absorbing import absorbing_correction
 from dmapdist.operators.coarse import ever_wider_groups, model_memory
-from dmapdist.reopened.layouts import load_table
+from dmapdist.reopened.layouts import load_table, store_table
 from dmapdist.reopened.session import Session
 from dmapdist.reopened.spectral import Spectral
 from dmapdist.runtime.partitioned import Parts
-from dmapdist.runtime.shuffle import Layout, Mailboxes, as_records, fetch_rows, post_rows
-from dmapdist.runtime.staging import StagedArray
+from dmapdist.runtime.shuffle import Layout
 from dmapdist.runtime.tables import Stored, Table
 from dmapdist.solvers.graph_modes import SMALL_GAP
 from dmapdist.solvers.linear import solve_absorbing
@@ -93,14 +91,7 @@ class SampleChain:
         return None
 
     def _store(self, block: Parts, width: int) -> Stored:
-        session, pieces = self._session, self._session.pieces(width)
-        boxes = Mailboxes(session.scratch, uuid.uuid4().hex[:12], np.dtype([("row", "i8"), ("values", "f8", (width,))]))
-        ranges = post_rows(
-            self._layout, boxes, self._space.map(as_records, boxes.dtype, self._layout.rows, block), pieces
-        )
-        target = session.new_array(session.fitted.count, width, pieces)
-        session.runner.run(_in_row_order, [(target, boxes, *call) for call in zip(ranges, pieces, strict=True)])
-        return Stored(target)
+        return store_table(self._session, self._layout, block, width)
 
 
 def _lazy(block: Array, paced: Array, image: Array, pace: Array) -> Array:
@@ -134,7 +125,3 @@ def _out_of_symmetric_form(block: Array, root: Array, scales: Array) -> Array:
 
 def _last_step(image: Array, v: Array, scales: Array, given: Array, constant: float) -> Array:
     return image * v * scales + constant * given
-
-
-def _in_row_order(target: StagedArray, boxes: Mailboxes, ranges: Array, piece: slice) -> None:
-    target[piece,] = fetch_rows(boxes, ranges, piece)["values"]

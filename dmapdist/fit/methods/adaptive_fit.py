@@ -37,7 +37,7 @@ def _build(fitting: Fitting, kernel: AdaptiveKernel, cost: Cost) -> tuple[Layout
     space, nodes = layout.space, layout.tiles
     spans = spans_of(space.collect(getattr, nodes, "size"))
     with stage("search") as progress:
-        found, found_share = _search(layout, spans, kernel.neighbors, fitting.points.features)
+        found, found_share = search_neighbours(layout, spans, kernel.neighbors, fitting.points.features)
         progress.status = f"recall {found_share:.3f}"
     with stage("assemble") as progress:
         sizes = space.map(widths, found)
@@ -58,7 +58,7 @@ def _build(fitting: Fitting, kernel: AdaptiveKernel, cost: Cost) -> tuple[Layout
     return Layout(space, Parts([]), layout.rows, layout.weights), graph, extras, found_share
 
 
-def _search(layout: Layout, spans: Parts, neighbors: int, features: int) -> tuple[Parts, float]:
+def search_neighbours(layout: Layout, spans: Parts, neighbors: int, features: int) -> tuple[Parts, float]:
     """Calibrate on one set of probes, and measure the recall on another."""
     space, nodes, total = layout.space, layout.tiles, spans.handles[-1].stop
     index = Index.of(space, space.map(getattr, nodes, "cells"), [span.start for span in spans.handles])
