@@ -10,12 +10,21 @@ from dmapdist.inputs import weighting
 from dmapdist.inputs.formats.dispatch import formats, is_path
 from dmapdist.inputs.options import Option
 from dmapdist.inputs.prepare.step import step_kinds
+from dmapdist.inputs.samples import clean_rows
 from dmapdist.storage.locations import Location
 
 
 def names(text: str) -> list[str]:
     """Names may be joined by commas. "x, in m" with its space is one name."""
     return [name for name in re.split(r",(?! )", text) if name]
+
+
+def _one_or_more(text: str) -> str | list[str]:
+    return found if len(found := names(text)) > 1 else text
+
+
+def _shares(text: str) -> list[float] | bool:
+    return text != "none" and [float(share) for share in text.split(",")]
 
 
 def _name_or_none(text: str) -> str | bool:
@@ -30,22 +39,30 @@ def _time(text: str) -> float | str | bool:
 
 
 _READING = (
-    Option("variable", "the array to use, where the input has several"),
+    Option(
+        "variable", "the array to use; or several, joined by commas, as the features of each sample", parse=_one_or_more
+    ),
     Option(
         "columns", "the features (default: the numbers that are not times, indices or weights)", parse=names, many=True
     ),
     Option("sample_dim", "the dimension that counts samples (default: time)"),
     Option("labels", "columns to keep beside the samples", parse=names, many=True),
+    Option("rows", "of each file, from 0: 1000::10 is every tenth after 1,000", "START:STOP:STEP", clean=clean_rows),
     Option("weights", "the column or variable with a weight per sample"),
     Option("log_weights", "the same, as logarithms"),
     Option("bias", "bias energies to undo (default with --kt: a COLVAR file's only bias)", parse=names, many=True),
     Option("kt", "kT in the units of the bias: 2.494 for kJ/mol at 300 K", "KT", float),
-    Option("trajectory", "a label that changes between trajectories, or none", parse=_name_or_none),
+    Option(
+        "trajectory", "a label that changes between trajectories, an ensemble's dimension, or none", parse=_name_or_none
+    ),
     Option("time", "the time, or the step between rows, or none", parse=_time),
 )
 _PREPARING = (
     Option("standardize", "give each feature unit variance", parse=bool),
     Option("feature_weights", "a variable such as the cells' areas, or coslat"),
+    Option(
+        "variable_weights", "each variable's total variance, joined by commas (default: equal), or none", "W,W", _shares
+    ),
     Option("pca", "keep N principal components", "N", int),
     Option("delays", "append N earlier snapshots to each sample", "N", int),
     Option("lag", "rows between those snapshots (default: 1)", "N", int),

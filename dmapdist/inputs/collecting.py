@@ -12,20 +12,24 @@ import pandas as pd
 import xarray as xr
 
 from dmapdist.errors import InputError
+from dmapdist.inputs.fields.meanings import holds_dates, is_time
+from dmapdist.inputs.fields.variables import side_by_side
 from dmapdist.inputs.formats.arrays import sliceable
 from dmapdist.inputs.formats.dispatch import is_path, read_source
-from dmapdist.inputs.formats.request import Opened, Request, natural_order
+from dmapdist.inputs.formats.request import NoSuchVariable, Opened, Request, natural_order
 from dmapdist.inputs.formats.tables import column_values, is_time_name
-from dmapdist.inputs.matching import match_features
+from dmapdist.inputs.joining import Read, end_to_end
+from dmapdist.inputs.matching import listed
+from dmapdist.inputs.options import as_stored
 from dmapdist.inputs.points import Points
+from dmapdist.inputs.samples import FILE, INPUT_ROW
 from dmapdist.inputs.timeline import find_timeline
-from dmapdist.inputs.views import in_steps, is_dask, join_rows, spool
-from dmapdist.inputs.weighting import from_logarithms, undo_bias
+from dmapdist.inputs.views import in_steps, is_dask, spool
+from dmapdist.inputs.weighting import from_logarithms
 from dmapdist.progress import log
 from dmapdist.storage.locations import Location
 
-FILE = "file"
-"""The label that numbers the sources, where there are several."""
+_PER_SAMPLE = ("weights", "log_weights", "time", "trajectory")
 
 
 @dataclass(frozen=True)
@@ -48,34 +52,78 @@ class Roles:
 
 
 def collect(
-    source: Any, request: Request, roles: Roles, storage_options: dict[str, Any] | None
+    source: Any, request: Request, roles: Roles, storage_options: dict[str, Any] | None, variables: Sequence[str] = ()
 ) -> tuple[Points, list[Opened]]:
-    """The points, and each source as it was read."""
+    """The points, and each source as it was read. Several ``variables`` stand side by side."""
     sources = _expand(source, storage_options)
-    opened = [read_source(sources[0], request, storage_options)]
-    request = replace(request, learnt=request.learnt or opened[0].points.recipe.learnt)
-    opened += [read_source(one, request, storage_options) for one in sources[1:]]
+    names = [str(Location.of(one, storage_options)) if is_path(one) else f"input {i}" for i, one in enumerate(sources)]
+    if len(sources) > 1:
+        request = replace(request, labels=tuple(name for name in request.labels if name != FILE))
+    found = _read_variables(sources, names, request, storage_options, variables) or {
+        "": (request, _read(sources, names, request, storage_options))
+    }
+    opened = [one for _, read in found.values() for _, each in read for one in each]
     for name in ("weights", "log_weights"):
         if not roles.weighted and any(one.ingested and name in one.named for one in opened):
             request, roles = replace(request, weights=(name,)), replace(roles, **{name: name})  # type: ignore[arg-type]
-    parts = [_annotate(one, request, roles) for one in opened]
-    names = [str(Location.of(one, storage_options)) if is_path(one) else f"input {i}" for i, one in enumerate(sources)]
-    first = parts[0]
-    parts = [match_features(part, first.recipe, first.features, name) for part, name in zip(parts, names, strict=True)]
-    if roles.kt is not None:
-        runs = [replace(one, points=part) for one, part in zip(opened, parts, strict=True)]
-        weights = undo_bias(runs, roles.kt, request.options)
-        parts = [replace(part, weights=own) for part, own in zip(parts, weights, strict=True)]
-    points = parts[0] if len(parts) == 1 else _join(parts, names)
-    biased = roles.kt is not None or any(part.recipe.biased for part in parts)
-    points = replace(points, recipe=replace(points.recipe, biased=biased))
+    (first, (_, read)), *others = found.items()
+    parts = {first: _annotate_and_join(read, request, roles)}
+    parts |= {name: _annotate_and_join(read, asked, Roles(usual=roles.usual)) for name, (asked, read) in others}
+    points = side_by_side(parts) if others else parts[first]
 
+    # An array given with the whole input loses the same rows.
+    whole = [one.points for _, each in found[first][1] for one in each]
+    arrays = {role: _of_kept_rows(getattr(roles, role), points, whole) for role in _PER_SAMPLE}
+    roles = replace(roles, **arrays)
     for given in (roles.weights, roles.log_weights):
         if given is not None and not isinstance(given, str):
             points = replace(points, weights=per_sample(points, given, "weights"))
     if roles.log_weights is not None:
         points = from_logarithms(points)
-    return _order(points, roles), opened
+    stride = request.options.get("rows", [1])[-1]
+    return _order(points, roles, stride), opened
+
+
+def _read(sources: list[Any], names: list[str], request: Request, storage_options: dict[str, Any] | None) -> Read:
+    """Where the variable is one of several, the sources that lack it are passed over."""
+    read: Read = []
+    for source, name in zip(sources, names, strict=True):
+        try:
+            read.append((name, read_source(source, request, storage_options)))
+        except NoSuchVariable as error:
+            if not request.one_of_several or error.name != request.variable:
+                raise
+            continue
+        request = replace(request, learnt=request.learnt or read[0][1][0].points.recipe.learnt)
+    return read
+
+
+def _read_variables(
+    sources: list[Any], names: list[str], request: Request, options: dict[str, Any] | None, variables: Sequence[str]
+) -> dict[str, tuple[Request, Read]]:
+    found = {}
+    for variable in variables:
+        asked = replace(request, variable=variable, one_of_several=True)
+        found[variable] = asked, _read(sources, names, asked, options)
+        request = replace(request, labels=(), weights=(), biased=False)  # those lie beside the first variable
+    used = {name for _, read in found.values() for name, _ in read}
+    if not used and (request.like or not variables):
+        return {}  # new data may be one table of all the features
+    for variable in (variable for variable, (_, read) in found.items() if not read):
+        raise InputError(f"There is no variable {variable!r} in {listed(names, 3)}.")
+    for name in (name for name in names if name not in used):
+        raise InputError(f"There is none of the variables {listed(variables)} in {name}.")
+    return found
+
+
+def _of_kept_rows(given: Any, points: Points, whole: list[Points]) -> Any:
+    total = sum(part.count for part in whole)
+    if total == points.count or np.ndim(given) != 1 or np.shape(given) != (total,):
+        return given
+    rows = points.sample_labels[INPUT_ROW].values
+    if isinstance(given, pd.Series):
+        return given.iloc[rows].reset_index(drop=True) if isinstance(given.index, pd.RangeIndex) else given.iloc[rows]
+    return (np.asarray(given) if isinstance(given, Sequence) else given)[rows]
 
 
 def per_sample(points: Points, values: Any, what: str) -> Any:
@@ -102,17 +150,21 @@ def _expand(source: Any, storage_options: dict[str, Any] | None) -> list[Any]:
         location = Location.of(one, storage_options) if is_path(one) and "*" in os.fspath(one) else None
         if location is None or not glob.has_magic(location.path) or location.exists():
             found.append(one)
-            continue
-        paths = sorted(location.filesystem.glob(location.path), key=natural_order)
-        if not paths:
+        elif matches := sorted((match.url for match in location.glob()), key=natural_order):
+            found += matches
+        else:
             raise InputError(f"Nothing matches {location}.")
-        found += [location.filesystem.unstrip_protocol(path) for path in paths]
     return found
 
 
 def _is_table(source: Any) -> bool:
     """And not a row of one."""
     return source.ndim >= 2 if hasattr(source, "ndim") else not isinstance(source, Number | Sequence | None)
+
+
+def _annotate_and_join(read: Read, request: Request, roles: Roles) -> Points:
+    annotated = [(name, [replace(one, points=_annotate(one, request, roles)) for one in each]) for name, each in read]
+    return end_to_end(annotated, request, roles.kt)
 
 
 def _annotate(opened: Opened, request: Request, roles: Roles) -> Points:
@@ -123,7 +175,8 @@ def _annotate(opened: Opened, request: Request, roles: Roles) -> Points:
     labels = dict(points.sample_labels)
     for name in [name for name in (*request.labels, *unasked) if name not in labels]:
         labels[name] = _label(points, request.find(named, name), f"labels {name!r}")
-    reading = {key: name for key in ("time", "trajectory") if isinstance(name := getattr(roles, key), str)}
+    reading = {key: name for key in ("time", "trajectory") if isinstance(name := getattr(roles, key), str | Real)}
+    reading = as_stored(reading)
     reading |= {"variable": opened.variable} if opened.variable else {}
     recipe = replace(points.recipe, reading=points.recipe.reading | reading)
     points = replace(points, sample_labels=labels, recipe=recipe)
@@ -144,39 +197,7 @@ def _label(points: Points, values: Any, what: str) -> xr.Variable:
     return xr.Variable(points.sample_dim, data)
 
 
-def _join(parts: list[Points], names: list[str]) -> Points:
-    first = parts[0]
-    for part, name in zip(parts, names, strict=True):
-        if part.period != first.period:
-            raise InputError(f"The periods in {name} are {part.period}, but those in {names[0]} are {first.period}.")
-        if (part.weights is None) != (first.weights is None):
-            raise InputError(f"Only one of {names[0]} and {name} has weights.")
-    shared = [key for key in first.sample_labels if all(key in part.sample_labels for part in parts)]
-    labels = {}
-    for key in shared:
-        arrays = [part.sample_labels[key].data for part in parts]
-        if len({array.dtype.kind in "biuf" or array.dtype.kind for array in arrays}) > 1:
-            raise InputError(f"The label {key!r} is of different kinds in the inputs.")
-        labels[key] = xr.Variable(first.sample_dim, join_rows(arrays), first.sample_labels[key].attrs)
-    numbers, offset = [], 0
-    for part in parts:
-        own = part.sample_labels.get(FILE)
-        if own is not None and own.dtype.kind == "i":  # ingest numbered several already
-            numbers.append(own.data + offset)
-        else:
-            numbers.append(np.broadcast_to(np.int32(offset), part.count))
-        offset = int(numbers[-1][-1]) + 1 if part.count else offset
-    labels[FILE] = xr.Variable(first.sample_dim, join_rows(numbers), {"long_name": "number of the input, from 0"})
-    return replace(
-        first,
-        values=join_rows([part.values for part in parts]),
-        weights=None if first.weights is None else join_rows([part.weights for part in parts]),
-        chunk_rows=1,
-        sample_labels=labels,
-    )
-
-
-def _order(points: Points, roles: Roles) -> Points:
+def _order(points: Points, roles: Roles, stride: int) -> Points:
     """Find the timeline, if the rows have one."""
     if roles.time is False:
         return points
@@ -188,14 +209,20 @@ def _order(points: Points, roles: Roles) -> Points:
             chosen[role] = labels[given]
         elif given is not None and not isinstance(given, Real):
             chosen[role] = labels[role] = _label(points, given, f"{role} labels")
-    dated = (label for name, label in labels.items() if is_time_name(name) or label.dtype.kind == "M")
+    in_order = sorted(labels, key=lambda name: name != points.sample_dim)
+    dated = (labels[name] for name in in_order if is_time_name(name) or is_time(labels[name]))
     time: Any = (
-        roles.time if isinstance(roles.time, Real) else chosen.get("time", labels.get("time", next(dated, None)))
+        roles.time * stride
+        if isinstance(roles.time, Real)
+        else chosen.get("time", labels.get("time", next(dated, None)))
     )
     files = labels.get(FILE)
     several = files is not None and files.dtype.kind == "i" and points.count and files[0] != files[-1]
-    ends = [chosen.get("trajectory", labels.get("trajectory")), files if several else None]
-    runs = [] if roles.trajectory is False else [run for run in ends if run is not None]
+    # Dates say for themselves whether a file continues the one before. Every simulation's clock starts anew.
+    apart = several and not (isinstance(time, xr.Variable) and holds_dates(time))
+    members = labels.get(points.recipe.stacked or "")
+    ends = [chosen.get("trajectory", labels.get("trajectory")), members, files if apart else None]
+    runs = [run for run in ([members] if roles.trajectory is False else ends) if run is not None]
     points = replace(points, sample_labels=labels)
     if time is None and not runs and roles.trajectory is None:
         return points

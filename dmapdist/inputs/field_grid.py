@@ -1,6 +1,6 @@
 """Fields with several dimensions besides the samples', and the way from their cells to features and back."""
 
-from collections.abc import Iterable
+import math
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -36,19 +36,11 @@ class FieldGrid:
         return tuple(self.sizes.values())
 
     def whole(self) -> "FieldGrid":
-        return replace(self, cells=np.arange(np.prod(self.shape)))
-
-    def widened(self, blocks: Iterable[Array]) -> "FieldGrid":
-        """With every cell that has a value in any sample."""
-        seen = np.zeros(self.shape, bool)
-        for block in blocks:
-            if (seen := seen | _present(block).any(axis=0)).all():
-                break
-        return replace(self, cells=np.flatnonzero(seen))
+        return replace(self, cells=np.arange(math.prod(self.shape)))
 
     def features(self, block: Array, gaps: bool = False) -> Array:
         """(sample, *grid) to (sample, feature). With ``gaps``, a missing value is NaN and not an error."""
-        flat = block.reshape(len(block), int(np.prod(self.shape)))
+        flat = block.reshape(len(block), math.prod(self.shape))
         if gaps:
             flat = flat[:, self.cells]
             return np.where(_present(flat), flat, np.nan)
@@ -69,7 +61,8 @@ class FieldGrid:
             raise InputError(f"{what} have the dimension {unknown[0]!r}, but the field has {', '.join(self.sizes)}.")
         for dim in map(str, values.dims):
             ours, theirs = self.coords.get(dim), values.coords.variables.get(dim)
-            if values.sizes[dim] != self.sizes[dim]:
+            labelled = ours is not None and theirs is not None
+            if values.sizes[dim] < self.sizes[dim] or (values.sizes[dim] > self.sizes[dim] and not labelled):
                 raise InputError(f"{what} have {values.sizes[dim]} entries along {dim!r}, not {self.sizes[dim]}.")
             if ours is not None and theirs is not None:
                 values = values.isel({dim: _positions(ours.values, theirs.values, f"{what} differ along {dim!r}")})
@@ -85,13 +78,26 @@ class FieldGrid:
     def unstack(self, values: xr.DataArray, dim: str = "feature") -> xr.DataArray:
         """Values along ``dim``, one per feature, on the grid. Dropped cells are NaN."""
         values = values.transpose(..., dim)
-        flat = np.full((*values.shape[:-1], int(np.prod(self.shape))), np.nan, np.result_type(values.dtype, "f4"))
+        flat = np.full((*values.shape[:-1], math.prod(self.shape)), np.nan, np.result_type(values.dtype, "f4"))
         flat[..., self.cells] = values.values
         kept = {name: label for name, label in values.coords.variables.items() if dim not in label.dims}
         dims = (*values.dims[:-1], *self.sizes)
         return xr.DataArray(
-            flat.reshape(*values.shape[:-1], *self.shape), kept | self.coords, dims, values.name, values.attrs
+            flat.reshape(values.shape[:-1] + self.shape), kept | self.coords, dims, values.name, values.attrs
         )
+
+    def differences(self, other: "FieldGrid") -> set[str]:
+        """The dimensions and coordinates that both have, with other sizes or values."""
+        sizes = {dim for dim, size in self.sizes.items() if other.sizes.get(dim, size) != size}
+        labels = {name for name, label in self.coords.items() if not label.equals(other.coords.get(name, label))}
+        return sizes | labels
+
+    def renamed(self, names: dict[str, str]) -> "FieldGrid":
+        coords = {
+            names.get(name, name): xr.Variable([names.get(str(d), d) for d in label.dims], label.data, label.attrs)
+            for name, label in self.coords.items()
+        }
+        return FieldGrid({names.get(dim, dim): size for dim, size in self.sizes.items()}, self.cells, coords)
 
     def _describe(self, cell: int) -> str:
         index = dict(zip(self.sizes, np.unravel_index(cell, self.shape), strict=True))
@@ -113,10 +119,16 @@ def _present(values: Array) -> Array:
 
 def _positions(wanted: Array, given: Array, problem: str) -> Array:
     """Where each wanted coordinate is among the given ones. Files keep the same grid in different precisions."""
-    ours, theirs = np.argsort(wanted, kind="stable"), np.argsort(given, kind="stable")
-    numeric = wanted.dtype.kind in "iuf" and given.dtype.kind in "iuf"
-    same = np.isclose(wanted[ours], given[theirs], 1e-6, 0) if numeric else wanted[ours] == given[theirs]
+    if np.array_equal(wanted, given):
+        return np.arange(len(given))
+    order = np.argsort(given, kind="stable")
+    if wanted.dtype.kind in "iuf" and given.dtype.kind in "iuf":
+        found = order[np.searchsorted((given[order][1:] + given[order][:-1].astype(float)) / 2, wanted)]
+        same = np.isclose(wanted, given[found], 1e-6, 0)
+    else:
+        found = order[np.minimum(np.searchsorted(given[order].astype(str), wanted.astype(str)), len(given) - 1)]
+        same = wanted == given[found]
     if not same.all():
         first = np.argmin(same)
-        raise InputError(f"{problem}: {given[theirs][first]} where {wanted[ours][first]} was expected.")
-    return theirs[np.argsort(ours)]
+        raise InputError(f"{problem}: {given[found[first]]} where {wanted[first]} was expected.")
+    return found

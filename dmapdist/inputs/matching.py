@@ -9,6 +9,7 @@ import xarray as xr
 
 from dmapdist.arrays import Array
 from dmapdist.errors import InputError
+from dmapdist.inputs.field_grid import FieldGrid
 from dmapdist.inputs.points import Points
 from dmapdist.inputs.prepare.recipe import Recipe
 from dmapdist.inputs.views import take_columns
@@ -17,19 +18,29 @@ from dmapdist.inputs.views import take_columns
 def match_features(points: Points, wanted: Recipe, count: int, name: str) -> Points:
     """By place on the grid or by name where both have those, and otherwise by position."""
     given = points.recipe
-    if wanted.grid is not None and given.grid is not None:
-        if set(wanted.grid.sizes) != set(given.grid.sizes):
-            raise InputError(f"The dimensions of {name} are {list(given.grid.sizes)}, not {list(wanted.grid.sizes)}.")
-        numbers = given.grid.unstack(xr.DataArray(np.arange(points.features), dims="feature"))
-        columns = wanted.grid.per_feature(numbers, f"The cells of {name}")
-        if np.isnan(columns).any():
-            raise InputError(f"Values are missing in {name} at {np.isnan(columns).sum():,} cells that are needed.")
-        points = take_features(points, columns.astype(int))
+    ours, theirs = wanted.fields(), given.fields()
+    if ours and theirs:
+        if list(wanted.variables) != list(given.variables):
+            has, needs = (listed(variable for variable, _, _ in fields) for fields in (theirs, ours))
+            raise InputError(f"The variables of {name} are {has}, not {needs}.")
+        pairs = zip(ours, theirs, strict=True)
+        columns = [at.start + _find_cells(grid, other, name) for (_, grid, _), (_, other, at) in pairs]
+        points = take_features(points, np.concatenate(columns))
     elif wanted.names is not None and given.names is not None:
         points = take_features(points, find_features(given.names, wanted.names, name))
     elif points.features != count:
         raise InputError(f"There are {points.features:,} features in {name}, and {count:,} are needed.")
     return points
+
+
+def _find_cells(wanted: FieldGrid, given: FieldGrid, name: str) -> Array:
+    if set(wanted.sizes) != set(given.sizes):
+        raise InputError(f"The dimensions of {name} are {list(given.sizes)}, not {list(wanted.sizes)}.")
+    numbers = given.unstack(xr.DataArray(np.arange(len(given.cells)), dims="feature"))
+    columns = wanted.per_feature(numbers, f"The cells of {name}")
+    if np.isnan(columns).any():
+        raise InputError(f"Values are missing in {name} at {np.isnan(columns).sum():,} cells that are needed.")
+    return columns.astype(int)
 
 
 def read_as(points: Points, earlier: Recipe) -> Points:
@@ -66,6 +77,10 @@ def take_features(points: Points, columns: Array) -> Points:
             recipe,
             names=None if recipe.names is None else recipe.names[columns],
             grid=recipe.grid and replace(recipe.grid, cells=recipe.grid.cells[columns]),
+            variables={
+                name: replace(grid, cells=grid.cells[columns[(at.start <= columns) & (columns < at.stop)] - at.start])
+                for name, grid, at in (recipe.fields() if recipe.variables else ())
+            },
         ),
     )
 

@@ -49,6 +49,8 @@ class Points:
     """With delays: ``values`` as a view of its undelayed ``source``."""
     pending: "Callable[[Points, Run], Points] | None" = None
     """Finishes a recipe that needs passes over the data. Until then these are the points before the recipe."""
+    costly: bool = False
+    """Rows are dear to make, as from compressed trajectories, so a fit keeps them in scratch space."""
     reread: "Callable[[dict[str, Array]], Points] | None" = None
     """Where the format learnt something: reads the same sources with what it learnt from others."""
 

@@ -1,6 +1,6 @@
 """Turn what users have into ``Points``."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from numbers import Real
@@ -12,23 +12,27 @@ from dmapdist.errors import InputError, SettingsError
 from dmapdist.inputs import weighting
 from dmapdist.inputs.arguments import cleaned, format_options, preparing_options
 from dmapdist.inputs.collecting import Roles, collect, per_sample
+from dmapdist.inputs.fields.variables import variable_shares
 from dmapdist.inputs.formats.dispatch import is_path
 from dmapdist.inputs.formats.request import Opened, Request
 from dmapdist.inputs.formats.text.plumed import BIAS
 from dmapdist.inputs.points import Points
 from dmapdist.inputs.prepare.applying import apply_recipe, check_recipe, learn_and_apply
+from dmapdist.inputs.prepare.feature_weights import feature_scale
 from dmapdist.inputs.prepare.step import asked_steps
-from dmapdist.inputs.weighting import feature_scale
 from dmapdist.storage.locations import Location
+
+_MOST_DELAYS = 10_000
 
 
 def open_points(
     source: Any,
     *,
-    variable: str | None = None,
+    variable: Sequence[str] | str | None = None,
     columns: Sequence[str | int] | str | None = None,
     sample_dim: str | None = None,
     labels: Sequence[str] | str | None = None,
+    rows: slice | str | None = None,
     weights: Any = None,
     log_weights: Any = None,
     bias: Sequence[str] | str | None = None,
@@ -36,6 +40,7 @@ def open_points(
     trajectory: Any = None,
     time: Any = None,
     feature_weights: Any = None,
+    variable_weights: Sequence[float] | Mapping[str, float] | bool | None = None,
     standardize: bool = False,
     pca: int | None = None,
     delays: int = 0,
@@ -58,24 +63,30 @@ def open_points(
         of which is a trajectory.
     variable
         The array to use, where the source has several. For AnnData, a key of ``obsm`` (``X_pca`` by default).
+        A list makes several the features of each sample. They may have different grids and come from different files.
     columns
         The features, by name or, where they have none, by position from 0.
     sample_dim
         The dimension that counts samples: by default time, or else the first of two. The others become features.
     labels
         Columns or variables to keep beside the samples.
+    rows
+        The rows to take of each source, such as ``slice(1000, None, 10)``.
     weights, log_weights
         One number per sample, or the name of such a column or variable.
     bias, kt
         Weights exp(bias/kt), from the sum of the named columns. ``kt`` alone uses a COLVAR file's only bias.
     trajectory
-        A label per sample, or its name, that changes where a trajectory ends. False joins all into one.
+        A label per sample, or its name, that changes where a trajectory ends; or the dimension of an ensemble.
+        False joins all into one.
     time
         A time per sample, its name, or the step between rows. False if the rows are not a series.
         Variables called ``time`` and ``trajectory`` are used by default.
     feature_weights
         Factors for the squared differences, such as cell areas: an array, a DataArray or dict that is matched
         by name, the name of a variable, or ``"coslat"``.
+    variable_weights
+        The total variance to give each of several variables: by default 1. False leaves them in their own units.
     standardize
         Give each feature that is not periodic mean 0 and variance 1.
     pca
@@ -99,17 +110,26 @@ def open_points(
            [2., 1.],
            [4., 3.]])
     """
-    shared = {"decimal": decimal, "encoding": encoding, "absent_chunks": absent_chunks, "pca": pca}
+    shared = {"decimal": decimal, "encoding": encoding, "absent_chunks": absent_chunks, "pca": pca, "rows": rows}
     given = cleaned(shared | options, storage_options)
     check("standardize", standardize, standardize in (True, False), "True or False")
     if pca is not None:
         check_whole("pca", pca, 1)
-    check_whole("delays", delays, 0)
+    check_whole("delays", delays, 0, _MOST_DELAYS)
     check("lag", lag, check_whole("lag", lag, 1) == 1 or delays > 0, "1, since any other needs delays")
     check("kt", kt, kt is None or is_positive(kt), "a positive number, in the units of the bias")
     check("time", time, not isinstance(time, Real) or time is False or is_positive(time), "a positive step")
     chosen = _names(columns)
     check("columns", columns, columns is None or 0 < len(set(chosen)) == len(chosen), "one or more distinct names")
+    variables = _names(variable)
+    check(
+        "variable",
+        variable,
+        variable is None or 0 < len(set(variables)) == len(variables),
+        "one or more distinct names",
+    )
+    variable, variables = (variables[0], ()) if len(variables) == 1 else (None, variables)
+    check("columns", columns, columns is None or not variables, "left out, with several variables")
     if sum(given is not None for given in (weights, log_weights, kt)) > 1:
         raise SettingsError("Give only one of weights, log_weights and kt.")
     named_weights = tuple(given for given in (weights, log_weights) if isinstance(given, str))
@@ -126,12 +146,13 @@ def open_points(
         labels=(*_names(labels), *(given for given in (time, trajectory) if isinstance(given, str))),
         weights=named_weights or _names(bias),
         biased=kt is not None,
+        trajectory=trajectory if isinstance(trajectory, str | bool) else None,
         series=delays > 0,
         options=given,
         steps=asked_steps(given),
     )
     roles = Roles(weights, log_weights, kt, trajectory, time, ordered=delays > 0)
-    points, opened = collect(source, request, roles, storage_options)
+    points, opened = collect(source, request, roles, storage_options, variables)
     _refuse_unused(set(options) & set(given), opened, kt)
     if points.recipe.learnt:
         points = replace(points, reread=partial(_reread, source, request, roles, storage_options))
@@ -140,11 +161,10 @@ def open_points(
         pca = None
     if is_path(source):
         points = replace(points, address=str(Location.of(source, storage_options)))
-    if isinstance(feature_weights, str) and feature_weights != "coslat":
-        feature_weights = request.find(opened[0].named, feature_weights)
     recipe = replace(
         points.recipe,
-        scale=None if feature_weights is None else feature_scale(points, feature_weights),
+        scale=None if feature_weights is None else feature_scale(points, feature_weights, opened),
+        shares=variable_shares(list(points.recipe.variables), variable_weights),
         standardize=bool(standardize),
         pca=pca and int(pca),
         delays=int(delays),
@@ -157,7 +177,7 @@ def open_points(
     # A step may leave other features and samples to check.
     if not steps:
         check_recipe(points, recipe)
-    if steps or standardize or pca:
+    if steps or recipe.learns:
         return replace(points, recipe=recipe, pending=learn_and_apply)
     return apply_recipe(points, recipe)
 

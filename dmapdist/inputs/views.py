@@ -84,6 +84,8 @@ class View:
 
     sparse: ClassVar[bool] = False
     """Its rows come as a CSR array. A step must make them dense."""
+    strided: ClassVar[bool] = False
+    """It takes slices with a step."""
 
 
 @dataclass(frozen=True)
@@ -191,6 +193,56 @@ def join_rows(parts: Sequence[Any]) -> Any:
         return _JoinedSparse(tuple(parts), shape, dtype)
     view = _Joined(tuple(parts), shape, dtype)
     return spool(in_steps(view)) if any(isinstance(part, np.ndarray) for part in parts) else view
+
+
+@dataclass(frozen=True)
+class _SideBySide(_Joined):
+    def __getitem__(self, rows: slice) -> Array:
+        return np.concatenate([part[rows] for part in self.parts], axis=1, dtype=self.dtype)
+
+
+def join_columns(parts: Sequence[Any]) -> Any:
+    """The columns of each part in turn."""
+    if any(map(is_dask, parts)):
+        return dask.array.concatenate([part if is_dask(part) else spool(in_steps(part)) for part in parts], axis=1)
+    shape = (parts[0].shape[0], sum(part.shape[1] for part in parts))
+    view = _SideBySide(tuple(parts), shape, np.result_type(*(part.dtype for part in parts)))
+    return spool(in_steps(view)) if any(isinstance(part, np.ndarray) for part in parts) else view
+
+
+@dataclass(frozen=True)
+class _Strided(View):
+    source: Any
+    kept: range
+    dtype: np.dtype
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (len(self.kept), *self.source.shape[1:])
+
+    def __getitem__(self, rows: slice) -> Any:
+        kept = self.kept[rows] or range(0)
+        if kept.step == 1 or getattr(self.source, "strided", False):
+            return self.source[kept.start : kept[-1] + 1 if kept else 0 : None if kept.step == 1 else kept.step]
+        # The rows between are read too, so take few at a time.
+        parts = [kept[part] for part in steps((len(kept), kept.step, *self.shape[1:]))]
+        blocks = [self.source[part.start : part[-1] + 1][:: kept.step] for part in parts]
+        return scipy.sparse.vstack(blocks, "csr") if self.sparse else np.concatenate(blocks)
+
+
+class _StridedSparse(_Strided):
+    sparse = True
+
+
+def take_rows(source: Any, rows: slice) -> Any:
+    """``rows`` may have a step."""
+    if isinstance(source, np.ndarray) or is_dask(source) or scipy.sparse.issparse(source):
+        return (
+            spool(in_steps(_Strided(source, range(len(source))[rows], source.dtype)))
+            if isinstance(source, np.memmap)
+            else source[rows]
+        )
+    return (_StridedSparse if is_sparse(source) else _Strided)(source, range(source.shape[0])[rows], source.dtype)
 
 
 @dataclass(frozen=True)

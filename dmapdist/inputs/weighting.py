@@ -39,10 +39,6 @@ def unbiased(runs: list[Opened], kt: float, options: Mapping[str, Any]) -> list[
     return parts
 
 
-def undo_bias(runs: list[Opened], kt: float, options: Mapping[str, Any]) -> list[Any]:
-    return [part.weights for part in unbiased(runs, kt, options)]
-
-
 def from_logarithms(points: Points, divisor: float = 1.0) -> Points:
     """exp(weights / divisor), scaled so that the largest is 1, since the plain exponential may overflow."""
     largest = np.max([block.astype(np.float64).max(initial=-np.inf) for block in in_steps(points.weights)])

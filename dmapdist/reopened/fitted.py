@@ -14,6 +14,7 @@ import zarr
 
 from dmapdist.arrays import Array
 from dmapdist.errors import InputError, SettingsError
+from dmapdist.inputs.fields.members import match_members
 from dmapdist.inputs.prepare.recipe import Recipe
 from dmapdist.native.tiles.gaussian import Gaussian
 from dmapdist.resources import Resources
@@ -201,6 +202,8 @@ class Fitted:
         dim = self.samples.dim
         if dim not in array.dims:
             return array
+        if (own := match_members(array, self.result, dim, what)) is not None:
+            return own
         array = array.transpose(dim, ...)
         ours, theirs = self.result.indexes.get(dim), array.indexes.get(dim)
         if ours is None or theirs is None or ours.equals(theirs):

@@ -119,7 +119,7 @@ def test_ingest_appends(parts, options, edges):
     frame, first, second, store = parts
     for part in (first, second):
         assert main(["ingest", part, store, "--append", "--log-weights", "lw", *options]) == 0
-    points = open_points(store)
+    points = open_points(store, trajectory="file")
     np.testing.assert_array_equal(rows(points), frame[["x", "y"]])
     np.testing.assert_allclose(points.read(slice(0, 120))[1], np.exp(frame.lw - frame.lw.max()))
     np.testing.assert_array_equal(points.sample_labels["date"], frame.date)

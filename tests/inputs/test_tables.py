@@ -150,13 +150,13 @@ def test_columns_by_name(tmp_path, monkeypatch, frame, kind):
     assert result.site.values.tolist() == frame.site.tolist()
 
 
-def test_several_files_are_several_trajectories(tmp_path, frame):
+def test_several_files_are_matched_by_name(tmp_path, frame):
     for number, rows in ((2, frame[:100]), (10, frame[100:][["y", "date", "x"]])):
         rows.drop(columns="mass", errors="ignore").to_csv(tmp_path / f"part{number}.csv", index=False)
     points = open_points(tmp_path / "part*.csv")
     np.testing.assert_array_equal(points.values, frame[["x", "y"]])
-    assert points.timeline.edges.tolist() == [0, 100, 400]
-    assert open_points(tmp_path / "part*.csv", trajectory=False).timeline.edges.tolist() == [0, 400]
+    assert points.timeline.edges.tolist() == [0, 400]
+    assert open_points(tmp_path / "part*.csv", trajectory="file").timeline.edges.tolist() == [0, 100, 400]
 
 
 def test_a_missing_library_gives_the_install_command(read, monkeypatch):

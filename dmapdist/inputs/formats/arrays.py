@@ -1,5 +1,6 @@
 """Plain and labelled arrays, and groups of them."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
@@ -12,45 +13,88 @@ import zarr
 
 from dmapdist.errors import InputError
 from dmapdist.inputs.field_grid import FieldGrid, plain_attributes
+from dmapdist.inputs.fields.meanings import time_dimension
+from dmapdist.inputs.fields.members import member_dimension, member_labels
 from dmapdist.inputs.formats.request import LAST_RESORT, Format, Opened, Request
 from dmapdist.inputs.formats.zarr_stores import ABSENT_CHUNKS, StoredArray, checked, is_strict, open_zarr
 from dmapdist.inputs.matching import find_features, listed, take_features
 from dmapdist.inputs.points import Points
 from dmapdist.inputs.prepare.recipe import Recipe
-from dmapdist.inputs.views import View, in_steps, is_dask, map_rows
+from dmapdist.inputs.samples import INPUT_ROW
+from dmapdist.inputs.views import View, is_dask, map_rows
 
 INGESTED = "dmapdist_points"
 """Marks the points that ``ingest`` wrote. Its value holds their periods."""
 _LAZY_LABELS = 2**22
-_TIME_DIMS = ("time", "valid_time", "times", "t", "date")
+_DASK_KEY = re.compile(r"-[0-9a-f]{32}$")
 
 
 def read_group(group: Mapping[Any, Any], request: Request) -> Opened:
-    variable = request.choose("variable", group) or only_candidate(group, request.name)
-    if isinstance(group, xr.Dataset) and INGESTED in request.find(group, variable).attrs:
+    variable = request.choose("variable", group) or only_candidate(group, request)
+    array, rest = request.find(group, variable), replace(request, variable=None)
+    if not isinstance(group, xr.Dataset):
+        opened = read_array(array, rest)
+        members = tuple(replace(one, variable=variable) for one in opened.members)
+        return replace(opened, named=group, variable=variable, members=members)
+    if INGESTED in array.attrs:
         return _read_ingested(group, request)
-    opened = read_array(request.find(group, variable), replace(request, variable=None))
-    named = {key: group[key] for key in group.variables} if isinstance(group, xr.Dataset) else group
-    return Opened(opened.points, named, variable)
+    return _read_labelled(array, {key: group[key] for key in group.variables}, rest, variable)
 
 
 def _read_ingested(store: xr.Dataset, request: Request) -> Opened:
     array = store.set_coords(store.attrs["labels"])["points"]
     stored = Recipe.of(store)
+    stored.reading.pop("rows", None)
     period = tuple(period or None for period in array.attrs[INGESTED]) or None
-    points = _labelled_points(array, replace(request, sample_dim=str(array.dims[0]), like=None, steps=()))
-    points = replace(points, period=period, recipe=stored)
+    array = array.drop_vars(INPUT_ROW, errors="ignore")  # the store's own rows are the input now
+    points = replace(_labelled_points(array, array.dims[0], Request(request.name)), period=period, recipe=stored)
     return Opened(_take_columns(points, request), {key: store[key] for key in store.variables}, ingested=True)
 
 
 def read_array(array: Any, request: Request) -> Opened:
-    request.refuse("variable", because="is a single array")
+    name = getattr(array, "name", None) if isinstance(array, xr.DataArray) else None
+    if request.one_of_several and request.variable:
+        request.find({name: array} if name else {}, request.variable)
+    elif name != request.variable:
+        request.refuse("variable", because="is a single array")
     if isinstance(array, xr.DataArray):
-        opened = Opened(_labelled_points(array, request), array.coords)
-    else:
-        request.refuse("sample_dim", because="has no named dimensions")
-        opened = Opened(_plain_points(array, request))
-    return replace(opened, points=_take_columns(opened.points, request))
+        return _read_labelled(array, dict(array.coords), request, request.variable)
+    request.refuse("sample_dim", because="has no named dimensions")
+    return Opened(_take_columns(_plain_points(array, request), request))
+
+
+def _read_labelled(
+    whole: xr.DataArray, named: dict[Any, xr.DataArray], request: Request, variable: str | None
+) -> Opened:
+    whole, samples = _with_samples(whole, request)
+    array = whole
+    for step in request.steps:
+        array = step.select(array, str(samples), request.like is not None and not request.again)
+    members = member_dimension(array, samples, request)
+    for dim in (samples, members):
+        if dim in array.indexes and not array.indexes[dim].equals(whole.indexes[dim]):
+            named = {key: other.sel({dim: array[dim]}) if dim in other.dims else other for key, other in named.items()}
+    # xarray names an array after the key of its Dask graph.
+    name = None if whole.name is None or _DASK_KEY.search(str(whole.name)) else str(whole.name)
+
+    def read(part: xr.DataArray, beside: dict[Any, xr.DataArray]) -> Opened:
+        points = _labelled_points(part, samples, request)
+        which = member_labels(part, request, members)
+        labels = {key: xr.Variable(samples, np.broadcast_to(value, points.count)) for key, value in which.items()}
+        recipe = replace(points.recipe, reading=points.recipe.reading | ({"members": str(members)} if members else {}))
+        points = replace(points, sample_labels=points.sample_labels | labels, recipe=recipe)
+        return Opened(_take_columns(points, request), beside, variable, quantity=(name, whole.attrs.get("units")))
+
+    if members is None:
+        return read(array, named)
+    array = array.assign_coords({members: array[members].values})
+    if not array.indexes[members].is_unique:
+        raise InputError(f"Several members of {request.name} have the same label along {members!r}.")
+    each = tuple(
+        read(array.isel({members: k}), {key: v.isel({members: k}, missing_dims="ignore") for key, v in named.items()})
+        for k in range(array.sizes[members])
+    )
+    return replace(each[0], members=each)
 
 
 def _take_columns(whole: Points, request: Request) -> Points:
@@ -87,31 +131,21 @@ def sliceable(array: Any, name: str) -> Any:
         raise InputError(f"Cannot read {name} as an array: {error}") from error
 
 
-def only_candidate(group: Mapping[Any, Any], name: str) -> str:
+def only_candidate(group: Mapping[Any, Any], request: Request) -> str:
     if "points" in group:
         return "points"
     bounds = {str(getattr(group[key], "attrs", {}).get("bounds")) for key in getattr(group, "coords", ())}
-    keys = [str(key) for key in group if key not in bounds and not str(key).endswith(("_bnds", "_bounds"))]
+    taken = {*bounds, *request.weights, *request.labels}
+    keys = [str(key) for key in group if key not in taken and not str(key).endswith(("_bnds", "_bounds"))]
     numeric = {key: group[key] for key in keys if np.dtype(getattr(group[key], "dtype", object)).kind in "biuf"}
     tables = [key for key, array in numeric.items() if len(array.shape) >= 2]
     # A mask or the cells' areas is not a series of samples.
-    series = [key for key, array in numeric.items() if _time_dim(array)]
+    series = [key for key, array in numeric.items() if time_dimension(array)]
     candidates = [key for key in tables if key in series] or tables or series or list(numeric)
     if len(candidates) != 1:
         found = f"several ({listed(sorted(candidates))}); choose one with variable= (--variable)"
-        raise InputError(f"Points need an array of numbers, and {name} has {found if candidates else 'none'}.")
+        raise InputError(f"Points need an array of numbers, and {request.name} has {found if candidates else 'none'}.")
     return candidates[0]
-
-
-def _time_dim(array: Any) -> Any:
-    dims = getattr(array, "dims", ())
-    named = (dim for dim in dims if str(dim).lower() in _TIME_DIMS)
-    dated = (dim for dim in dims if dim in array.coords and _holds_dates(array[dim]))
-    return next(named, None) or next(dated, None)
-
-
-def _holds_dates(label: xr.DataArray) -> bool:
-    return label.dtype.kind == "M" or "calendar" in label.encoding
 
 
 def _plain_points(array: Any, request: Request) -> Points:
@@ -119,29 +153,31 @@ def _plain_points(array: Any, request: Request) -> Points:
     values, like = sliceable(array, request.name), request.like
     if like and like.grid and values.shape[1:] == like.grid.shape:
         values = map_rows(values, partial(like.grid.features, gaps=request.gaps))
-    elif len(values.shape) == 1 and request.series:
+    elif len(values.shape) == 1 and (request.series or request.one_of_several):
         values = map_rows(values, partial(np.expand_dims, axis=1))
     return Points(values, chunk_rows=chunk_rows)
 
 
-def _labelled_points(array: xr.DataArray, request: Request) -> Points:
+def _with_samples(array: xr.DataArray, request: Request) -> tuple[xr.DataArray, Any]:
+    """The array, and its dimension that counts samples."""
     if request.sample_dim is not None and request.sample_dim not in array.dims:
         raise InputError(f"There is no dimension {request.sample_dim!r} in {request.name}. It has {array.dims}.")
-    time = _time_dim(array)
-    samples = request.choose("sample_dim", array.dims) or time
-    if samples is None and request.like and request.like.grid and set(array.dims) == set(request.like.grid.sizes):
-        samples = request.like.reading["sample_dim"]
+    samples, like = request.choose("sample_dim", array.dims) or time_dimension(array), request.like
+    if samples is None and like and any(set(array.dims) == set(grid.sizes) for _, grid, _ in like.fields()):
+        samples = like.reading.get("sample_dim", "sample")
         array = array.expand_dims(samples)
-    if samples is None and array.ndim != 2 and not (array.ndim == 1 and request.series):
+    if samples is None and array.ndim != 2 and not (array.ndim == 1 and (request.series or request.one_of_several)):
         raise InputError(
             f"Points must have two dimensions (sample, feature), a time dimension or a sample_dim= (--sample-dim), "
             f"and {request.name} has {array.dims}."
         )
-    samples = samples or array.dims[0]
+    return array, samples or array.dims[0]
+
+
+def _labelled_points(array: xr.DataArray, samples: Any, request: Request) -> Points:
     chunks = array.encoding.get("shards") or array.encoding.get("chunks") or array.encoding.get("chunksizes")
-    chunk_rows = chunks[array.dims.index(samples)] if chunks and len(chunks) == array.ndim else 1
-    for step in request.steps:
-        array = step.select(array, str(samples), request.like is not None)
+    chunk_rows = array.encoding.get("preferred_chunks", {}).get(samples, 1)
+    chunk_rows = chunks[array.dims.index(samples)] if chunks and len(chunks) == array.ndim else chunk_rows
     array = array.transpose(samples, ...)
 
     def labels(dimension: Any, renamed: str) -> dict[str, xr.Variable]:
@@ -152,13 +188,16 @@ def _labelled_points(array: xr.DataArray, request: Request) -> Points:
         }
 
     values, grid, feature_labels = sliceable(array, request.name), None, {}
-    if array.ndim == 1:
+    is_field = array.ndim > 2 or request.one_of_several
+    if array.ndim == 1 and not is_field:
         values = map_rows(values, partial(np.expand_dims, axis=1))
-    elif array.size and array.dtype.kind in "biuf" and (array.ndim > 2 or (samples == time and _has_holes(array))):
-        grid = FieldGrid.of(array[0])
-        if request.gaps:
-            # New data is cut down to the fit's cells afterwards.
-            grid = grid.whole() if request.like else grid.widened(in_steps(values))
+    elif (
+        array.size
+        and array.dtype.kind in "biuf"
+        and (is_field or (samples == time_dimension(array) and _has_holes(array)))
+    ):
+        # With gaps, the cells that have values are known only when all the sources have been seen.
+        grid = FieldGrid.of(array[0]).whole() if request.gaps else FieldGrid.of(array[0])
         if not len(grid.cells):
             raise InputError(f"Every cell of the first sample in {request.name} is missing.")
         values = map_rows(values, partial(replace(grid, coords=_axes(grid)).features, gaps=request.gaps))

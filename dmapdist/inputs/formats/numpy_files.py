@@ -70,7 +70,7 @@ def read_npy(location: Location, request: Request) -> Opened:
 
 def read_npz(location: Location, request: Request) -> Opened:
     archive = _Archive(location)
-    variable = request.choose("variable", archive) or only_candidate(archive.headers, request.name)
+    variable = request.choose("variable", archive) or only_candidate(archive.headers, request)
     values: Any = request.find(archive, variable)
     names = archive.headers.get("columns")
     if names is not None and names.dtype.kind == "U" and names.shape == values.shape[1:] and values.ndim == 2:

@@ -17,6 +17,12 @@ SPECIAL, USUAL, TEXT, LAST_RESORT = range(4)
 """Ranks. Whether a file is in a format of text shows only on decoding it, which other files do not survive."""
 
 
+class NoSuchVariable(InputError):
+    def __init__(self, message: str, name: str = "") -> None:
+        super().__init__(message)
+        self.name = name
+
+
 @dataclass(frozen=True)
 class Request:
     name: str = "the input"
@@ -39,10 +45,16 @@ class Request:
     weights: tuple[str, ...] = ()
     """Columns that weights will be made of."""
     biased: bool = False
+    trajectory: str | bool | None = None
+    """As given, if that is a name or False."""
+    one_of_several: bool = False
+    """The variable is to stand beside others, so it gets a grid whatever its shape."""
     series: bool = False
     """An array of one dimension is one feature."""
     like: Recipe | None = None
     """The same data is wanted as in an earlier fit. Its names are hints, which a source may do without."""
+    again: bool = False
+    """The source is that fit's own input, and not new data."""
 
     @property
     def gaps(self) -> bool:
@@ -68,7 +80,7 @@ class Request:
 
     def find(self, group: Mapping[Any, Any], key: str) -> Any:
         if key not in group:
-            raise InputError(f"There is no variable {key!r} in {self.name}. It has: {listed(group)}.")
+            raise NoSuchVariable(f"There is no variable {key!r} in {self.name}. It has: {listed(group)}.", key)
         return group[key]
 
 
@@ -83,6 +95,10 @@ class Opened:
     """Which of them the format itself declares to be biases."""
     ingested: bool = False
     """``ingest`` wrote them, so those called weights or log_weights are meant."""
+    quantity: tuple[str | None, str | None] = (None, None)
+    """The name and units of a labelled array. Only arrays that agree in these can follow one another."""
+    members: "tuple[Opened, ...]" = ()
+    """For an ensemble: each member, as a source of its own. The rest is then that of the first."""
     format: "Format | None" = None
     """Filled in for the reader."""
 

@@ -18,8 +18,8 @@ from dmapdist.inputs.views import Delayed, map_rows
 
 def check_recipe(points: Points, recipe: Recipe) -> None:
     """Refuse what cannot work, before any pass over the data."""
-    if recipe.standardize and not points.count:
-        raise InputError("There are no samples to standardise.")
+    if recipe.learns and not points.count:
+        raise InputError("There are no samples to take means of.")
     if recipe.pca is not None:
         if any(points.period or ()):
             raise SettingsError("pca cannot mix periodic features. Use their sines and cosines, or leave pca out.")
@@ -62,7 +62,7 @@ def _prepare(origin: Points, recipe: Recipe, run: Run, learning: bool) -> Points
     points = take(before, origin)
     if recipe.scale is not None and len(recipe.scale) != points.features:
         raise SettingsError(f"feature_weights cannot be used with {before[-1].NAME}, which makes other features.")
-    if learning and (recipe.standardize or recipe.pca):
+    if learning and recipe.learns:
         recipe = _learn_scaling(points, recipe, run)
     points = take(after, _scale(points, recipe))
     if recipe.delays:
@@ -82,11 +82,24 @@ def _learn_scaling(points: Points, recipe: Recipe, run: Run) -> Recipe:
     periodic = np.array([bool(period) for period in points.period or [None] * points.features])
     if recipe.standardize:
         scale = scale / np.where((spread > 0) & ~periodic, spread, 1)
-    recipe = replace(recipe, offset=np.where(periodic, 0, mean), scale=scale)
+    if recipe.shares:
+        scale = scale * _balance(recipe, np.square(spread * scale))
+    recipe = replace(recipe, offset=np.where(periodic, 0, mean), scale=scale, spread=spread)
     if recipe.pca is None:
         return recipe
     components, variances = principal_axes(points.values, mean, scale, recipe.pca, run)
-    return replace(recipe, components=components, variances=variances)
+    total = float(np.square(spread * scale).sum()) * points.count / (points.count - 1)
+    return replace(recipe, components=components, variances=variances, total_variance=total)
+
+
+def _balance(recipe: Recipe, variances: Array) -> Array:
+    """The factors that give each variable its share of the variance."""
+    factors = np.empty(len(variances))
+    for (name, _, columns), share in zip(recipe.fields(), recipe.shares or (), strict=True):
+        if not variances[columns].any():
+            raise InputError(f"The variable {name!r} does not vary. Leave it out.")
+        factors[columns] = np.sqrt(share / variances[columns].sum())
+    return factors
 
 
 def _scale(points: Points, recipe: Recipe) -> Points:

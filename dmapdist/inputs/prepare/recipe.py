@@ -1,5 +1,6 @@
 """The preparation of the input, as a result stores it."""
 
+import itertools
 import json
 from dataclasses import dataclass, field
 from typing import Any
@@ -17,10 +18,24 @@ _GRID_PREFIX = "grid_"
 _ARRAYS = {
     "offset": ("feature_offset", (_SOURCE,), "subtracted from each input feature"),
     "scale": ("feature_scale", (_SOURCE,), "then multiplied with each input feature"),
+    "spread": ("feature_spread", (_SOURCE,), "standard deviation of each input feature"),
     "components": ("pca_components", (_SOURCE, "pca_component"), "principal axes of the scaled features"),
     "variances": ("pca_variance", ("pca_component",), "variance along each principal axis"),
 }
-_SETTINGS = ("standardize", "pca", "delays", "lag", "unit_length", "reduced", "reading", "biased", "options", "width")
+_SETTINGS = (
+    "standardize",
+    "pca",
+    "delays",
+    "lag",
+    "unit_length",
+    "reduced",
+    "reading",
+    "biased",
+    "options",
+    "width",
+    "shares",
+    "total_variance",
+)
 _FORMAT = "format"
 NAMES = {_SOURCE, "pca_component", "feature_cell", *(name for name, _, _ in _ARRAYS.values())}
 """What a result may hold besides the grid's coordinates."""
@@ -35,8 +50,11 @@ class Recipe:
     grid: FieldGrid | None = None
     offset: Array | None = None
     scale: Array | None = None
+    spread: Array | None = None
     components: Array | None = None
     variances: Array | None = None
+    total_variance: float | None = None
+    """Of the scaled features, in the directions that ``components`` leave out too."""
     standardize: bool = False
     pca: int | None = None
     delays: int = 0
@@ -58,6 +76,22 @@ class Recipe:
     """The number of the input's features, where there are steps."""
     lead_in: dict[str, xr.Variable] = field(default_factory=dict)
     """With delays: the labels of the rows that begin each segment and are not samples, along ``lead_in``."""
+
+    variables: dict[str, FieldGrid] = field(default_factory=dict)
+    """In place of ``grid``, where the features are those of several variables in turn."""
+    shares: list[float] | None = None
+    """The total variance that ``scale`` gives each of those."""
+
+    def fields(self) -> list[tuple[Any, FieldGrid, slice]]:
+        """Each variable's name, its grid, and its columns among the input's features. Nothing, for a table."""
+        grids = {self.reading.get("variable"): self.grid} if self.grid else self.variables
+        edges = itertools.pairwise(itertools.accumulate((len(grid.cells) for grid in grids.values()), initial=0))
+        return [(name, grid, slice(*ends)) for (name, grid), ends in zip(grids.items(), edges, strict=True)]
+
+    @property
+    def stacked(self) -> str | None:
+        """The dimension of an ensemble, whose members follow one another. A label of that name says which is which."""
+        return self.reading.get("members")
 
     @property
     def changes_features(self) -> bool:
@@ -81,6 +115,11 @@ class Recipe:
         for step in reversed(before):
             values = step.undo(values, differences)
         return values
+
+    @property
+    def learns(self) -> bool:
+        """Its scaling needs a pass over the data."""
+        return bool(self.standardize or self.pca or self.shares)
 
     @property
     def projects(self) -> bool:
@@ -116,36 +155,49 @@ class Recipe:
         if self.steps:
             settings["steps"] = [[s.NAME, s.given, _store_learnt(stored, s.NAME, s.learnt)] for s in self.steps]
         if self.grid is not None:
-            settings["grid"] = self.grid.sizes
+            settings["grid"] = _store_grid(stored, _GRID_PREFIX, self.grid)
+        if self.variables:
+            grids = enumerate(self.variables.items())
+            settings["variables"] = [
+                [name, _store_grid(stored, f"grid{i}_", g), len(g.cells)] for i, (name, g) in grids
+            ]
+        if self.fields():
             attributes = {"long_name": "place of each input feature in the flattened grid", "units": "1"}
-            stored["feature_cell"] = xr.Variable(_SOURCE, self.grid.cells, attributes)
-            for name, label in self.grid.coords.items():
-                dims = tuple(_GRID_PREFIX + str(dim) for dim in label.dims)
-                stored.coords[_GRID_PREFIX + name] = xr.Variable(dims, label.data, label.attrs)
+            cells = np.concatenate([grid.cells for _, grid, _ in self.fields()])
+            stored["feature_cell"] = xr.Variable(_SOURCE, cells, attributes)
         return stored.assign_attrs({"preparation": json.dumps(settings)} if settings else {})
 
     @classmethod
     def of(cls, result: xr.Dataset) -> "Recipe":
         settings = json.loads(result.attrs.get("preparation", "{}"))
         arrays: dict[str, Any] = {key: result[name].values for key, (name, _, _) in _ARRAYS.items() if name in result}
-        grid = None
-        if "grid" in settings:
-            sizes = settings.pop("grid")
-            dims = {_GRID_PREFIX + dim: dim for dim in sizes}
-            coords = {
-                str(name).removeprefix(_GRID_PREFIX): xr.Variable(
-                    [dims[str(dim)] for dim in label.dims], label.values, label.attrs
-                )
-                for name, label in result.coords.variables.items()
-                if label.ndim and set(label.dims) <= set(dims)
-            }
-            grid = FieldGrid(sizes, result["feature_cell"].values, coords)
+        cells = result["feature_cell"].values if {"grid", "variables"} & set(settings) else np.empty(0, int)
+        grid = _load_grid(result, _GRID_PREFIX, settings.pop("grid"), cells) if "grid" in settings else None
+        variables = {}
+        for i, (name, sizes, count) in enumerate(settings.get("variables", [])):
+            variables[name], cells = _load_grid(result, f"grid{i}_", sizes, cells[:count]), cells[count:]
+        settings["variables"] = variables
         named = _SOURCE if arrays or any(map(settings.get, ("delays", "reduced", "steps"))) else "feature"
         lead_in = {name: result.variables.get(f"lead_in_{i}") for i, name in enumerate(settings.get("lead_in", []))}
         settings["lead_in"] = {name: label for name, label in lead_in.items() if label is not None}
         settings["learnt"] = _load_learnt(result, _FORMAT, settings.get("learnt", []))
         settings["steps"] = tuple(_load_step(result, *step) for step in settings.get("steps", []))
         return cls(result[named].values if named in result.coords else None, grid, **arrays, **settings)
+
+
+def _store_grid(stored: xr.Dataset, prefix: str, grid: FieldGrid) -> dict[str, int]:
+    stored.coords.update(grid.renamed({name: prefix + name for name in (*grid.sizes, *grid.coords)}).coords)
+    return grid.sizes
+
+
+def _load_grid(result: xr.Dataset, prefix: str, sizes: dict[str, int], cells: Array) -> FieldGrid:
+    sizes = {prefix + dim: size for dim, size in sizes.items()}
+    coords = {
+        str(name): xr.Variable(label.dims, label.values, label.attrs)
+        for name, label in result.coords.variables.items()
+        if label.ndim and set(label.dims) <= set(sizes)
+    }
+    return FieldGrid(sizes, cells, coords).renamed({name: name.removeprefix(prefix) for name in (*sizes, *coords)})
 
 
 def _store_learnt(stored: xr.Dataset, owner: str, learnt: dict[str, Array]) -> list[str]:

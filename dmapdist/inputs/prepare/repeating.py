@@ -10,6 +10,7 @@ import xarray as xr
 from dmapdist.errors import InputError
 from dmapdist.inputs.arguments import cleaned, format_options
 from dmapdist.inputs.collecting import Roles, collect
+from dmapdist.inputs.fields.variables import unstack_variables
 from dmapdist.inputs.formats.request import Request
 from dmapdist.inputs.matching import match_features, read_as, take_features
 from dmapdist.inputs.points import PREPARED, Points
@@ -36,29 +37,23 @@ def prepare_like(result: xr.Dataset, source: Any, storage_options: dict[str, Any
             "This result holds only the distances of its wide input, so placing new points needs that input again. "
             "Fit from a path or URL, which the result can refer to."
         )
-    field = repeat_recipe(result, recipe, recipe.reduced["address"], storage_options)
+    field = repeat_recipe(result, recipe, recipe.reduced["address"], storage_options, again=True)
     if field.count < len(result["points"]):
         raise InputError(f"The field at {recipe.reduced['address']} has fewer samples than it had for the fit.")
     placed = place(points, field, result["points"].values)
     return replace(points, values=placed, chunk_rows=1, feature_labels={}, origin=None, delayed=None)
 
 
-def repeat_recipe(result: xr.Dataset, recipe: Recipe, source: Any, storage_options: dict[str, Any] | None) -> Points:
+def repeat_recipe(
+    result: xr.Dataset, recipe: Recipe, source: Any, storage_options: dict[str, Any] | None, again: bool = False
+) -> Points:
     """Everything but the reduction of a wide field."""
     features = recipe.reduced["features"] if recipe.reduced else result.sizes["feature"]
     recipe = replace(recipe, reduced=None)
     if isinstance(source, Points):
         points = read_as(replace(source.origin or source, pending=None), recipe)
     else:
-        earlier = {role: name for role, name in recipe.reading.items() if role in ("time", "trajectory")}
-        roles = Roles(ordered=recipe.delays > 0, usual=earlier)
-        known = format_options()
-        repeated = {name: value for name, value in recipe.options.items() if name in known and known[name].repeated}
-        options = cleaned(repeated, storage_options)
-        request = Request(
-            options=options, learnt=recipe.learnt, steps=recipe.steps, series=recipe.delays > 0, like=recipe
-        )
-        points = collect(source, request, roles, storage_options)[0]
+        points = _read_like(recipe, source, storage_options, again)
 
     reading = recipe.reading
     if "positions" in reading and points.features == reading["width"] and "positions" not in points.recipe.reading:
@@ -71,17 +66,36 @@ def repeat_recipe(result: xr.Dataset, recipe: Recipe, source: Any, storage_optio
     return apply_recipe(points, replace(recipe, biased=recipe.biased or points.recipe.biased))
 
 
-def on_grid(prepared: xr.Dataset | Points, values: xr.DataArray, dim: str = "feature") -> xr.DataArray:
+def _read_like(recipe: Recipe, source: Any, storage_options: dict[str, Any] | None, again: bool) -> Points:
+    earlier = {role: given for role, given in recipe.reading.items() if role in ("time", "trajectory")}
+    roles = Roles(
+        **{role: given for role, given in earlier.items() if not isinstance(given, str)},
+        ordered=recipe.delays > 0,
+        usual={role: given for role, given in earlier.items() if isinstance(given, str)},
+    )
+    repeated = [name for name, option in format_options().items() if option.repeated or again]
+    options = cleaned({name: recipe.options.get(name) for name in repeated}, storage_options)
+    if (rows := recipe.reading.get("rows")) and (again or (recipe.delays and rows[2] > 1)):
+        # New data has its own start and end, but delays count in strides.
+        options["rows"] = rows if again else [None, None, rows[2]]
+    request = Request(
+        options=options, learnt=recipe.learnt, steps=recipe.steps, series=recipe.delays > 0, like=recipe, again=again
+    )
+    return collect(source, request, roles, storage_options, list(recipe.variables))[0]
+
+
+def on_grid(prepared: xr.Dataset | Points, values: xr.DataArray, dim: str = "feature") -> Any:
     """Values along ``dim``, one per input feature of a result or of points, on the input field's own grid.
 
-    Cells that were dropped are NaN. Where the input was not a field, the values are returned as they are.
+    Cells that were dropped are NaN. Several variables give a Dataset. Where the input was not a field, the values
+    are returned as they are.
     """
-    grid = (prepared.recipe if isinstance(prepared, Points) else Recipe.of(prepared)).grid
-    if grid is None:
+    recipe = prepared.recipe if isinstance(prepared, Points) else Recipe.of(prepared)
+    if not recipe.fields():
         return values
-    if values.sizes[dim] != len(grid.cells):
-        raise InputError(f"The field has {len(grid.cells):,} cells with data, not {values.sizes[dim]:,}.")
-    return grid.unstack(values, dim)
+    if values.sizes[dim] != (cells := recipe.fields()[-1][2].stop):
+        raise InputError(f"The field has {cells:,} cells with data, not {values.sizes[dim]:,}.")
+    return recipe.grid.unstack(values, dim) if recipe.grid else unstack_variables(recipe, values, dim)
 
 
 def _check_step(result: xr.Dataset, points: Points) -> None:

@@ -1,0 +1,1 @@
+"""What labelled fields have of their own: CF conventions, ensembles, and several variables."""
