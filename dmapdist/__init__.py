@@ -18,8 +18,9 @@ from dmapdist.version import __version__
 
 if TYPE_CHECKING:
     from dmapdist.analysis.cells.pseudotime import pseudotime
-    from dmapdist.analysis.dynamics.forecasting import forecast, timescales
+    from dmapdist.analysis.dynamics.forecasting import forecast
     from dmapdist.analysis.dynamics.patterns import patterns
+    from dmapdist.analysis.dynamics.timescales import timescales
     from dmapdist.analysis.geometry.clustering import cluster
     from dmapdist.analysis.geometry.coordinates import embed
     from dmapdist.analysis.geometry.hodge import hodge_fields, hodge_spectrum
@@ -66,7 +67,7 @@ _LAZY = {
     "feature_importance": "analysis.kinetics.importance",
     "pseudotime": "analysis.cells.pseudotime",
     "sweep": "analysis.geometry.sweeping",
-    "timescales": "analysis.dynamics.forecasting",
+    "timescales": "analysis.dynamics.timescales",
     "to_anndata": "interfaces.anndata",
     "transform": "analysis.geometry.interpolation",
 }

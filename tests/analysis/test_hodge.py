@@ -40,3 +40,20 @@ def test_the_circles_harmonic_form_is_its_unit_tangent(ring):
 def test_too_few_modes_are_refused(ring):
     with pytest.raises(dmapdist.SettingsError, match="too few"):
         dmapdist.hodge_spectrum(ring.isel(mode=[0, 1]), 2)
+
+
+def doughnut(radius, count, seed):
+    """Uniform by area, with a tube of radius 1."""
+    random = np.random.default_rng(seed)
+    angles = random.uniform(0, 2 * np.pi, (4 * count, 2))
+    u, v = angles[random.random(4 * count) * (radius + 1) < radius + np.cos(angles[:, 1])][:count].T
+    return np.c_[(radius + np.cos(v)) * np.cos(u), (radius + np.cos(v)) * np.sin(u), np.sin(v)]
+
+
+@pytest.mark.parametrize("radius", [1.5, 4])
+def test_a_curved_torus_shows_both_holes_or_is_refused(radius):
+    result = dmapdist.diffusion_map(doughnut(radius, 3000, 0), n_modes=40, epsilon=0.15, tol=1e-3)
+    found = dmapdist.hodge_spectrum(result).values
+    assert found[1] < found[2] / 5 and found[2] == pytest.approx(2 * float(result.rate[0]), rel=0.15)
+    with pytest.raises(dmapdist.SettingsError, match="cannot count the holes"):
+        dmapdist.hodge_spectrum(result, frame_modes=6)

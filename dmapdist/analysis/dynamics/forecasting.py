@@ -99,39 +99,6 @@ def forecast(
     return in_session(work, fitted, client, resources, output, overwrite)
 
 
-def timescales(result: Result, lag: Any, *, client: Client = None, resources: Resources | None = None) -> xr.DataArray:
-    """Relaxation times −lag × time step / ln|λ|, slowest first, from the eigenvalues λ of the shift matrix.
-
-    ``lag`` is a number of time steps, or several, which adds a dimension. A time means something only where it
-    exceeds the lag and no longer changes with it. The coordinate ``period`` is finite where a process oscillates.
-    """
-    fitted, lags = (
-        Fitted.of(result, resources),
-        [check_whole("lag", one, 1) for one in np.ravel(lag).tolist() or [lag]],
-    )
-
-    def work(session: Session) -> Array:
-        # Constants stay constant, so the first row and column hold the eigenvalue 1 alone.
-        return np.array([scipy.linalg.eigvals(shift_matrix(session, one)[1:, 1:]) for one in lags])
-
-    roots = in_session(work, fitted, client, resources)
-    roots = np.take_along_axis(roots, np.argsort(-np.abs(roots), axis=1, kind="stable"), axis=1)
-    time_step, units = _clock(fitted)
-    spans = np.array(lags)[:, None] * time_step
-    with np.errstate(divide="ignore"):
-        times = spans / np.abs(np.log(np.minimum(np.abs(roots), 1)))
-        periods = 2 * np.pi * spans / np.abs(np.angle(roots))
-    coords = {
-        "lag": ("lag", lags, {"long_name": "lag in time steps", "units": "1"}),
-        "process": ("process", np.arange(1, fitted.n_modes + 1), {"long_name": "process number", "units": "1"}),
-        "period": (("lag", "process"), periods, {"long_name": "period of oscillation", "units": units}),
-    }
-    found = xr.DataArray(
-        times, coords, ("lag", "process"), "timescale", {"long_name": "relaxation time", "units": units}
-    )
-    return found if np.ndim(lag) else found[0]
-
-
 def shift_matrix(session: Session, lag: int) -> Array:
     """Takes a function's coefficients in [1, φ] to those of its expectation ``lag`` steps later.
 

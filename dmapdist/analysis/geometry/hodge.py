@@ -1,16 +1,19 @@
 """The Laplacian on 1-forms, by spectral exterior calculus (Berry and Giannakis, 2020).
 
-Forms are spanned by φ_i dφ_j − φ_j dφ_i over the first few modes. Their inner products and energies need only
-the eigenvalues and the triple products c_ijs = Σ π φ_i φ_j φ_s.
+Forms are spanned by φ_i dφ_j − φ_j dφ_i over the first modes, whose curl is 2 dφ_i ∧ dφ_j and whose divergence is
+(λ_i − λ_j) φ_i φ_j. Their norms are summed over a subsample, with gradients in its tangent planes. Expanding the
+products in modes instead would allow only a small frame, which misses holes.
 """
 
 from functools import partial
+from itertools import combinations
 from typing import Any, NamedTuple
 
 import numpy as np
 import scipy.linalg
 import xarray as xr
 
+from dmapdist.analysis.geometry.flattening import Flattening
 from dmapdist.arrays import Array, Rows
 from dmapdist.checks import check_whole
 from dmapdist.errors import SettingsError
@@ -20,18 +23,33 @@ from dmapdist.reopened.fitted import Fitted, Result
 from dmapdist.reopened.new_points import Interpolation, before_step, open_queries, require_gradients
 from dmapdist.reopened.session import Client, Output, Session, in_session
 from dmapdist.reopened.smoothing import Smoothed
+from dmapdist.reopened.subsample import draw_subsample
 from dmapdist.resources import Resources
+from dmapdist.runtime.tables import Stored
 
-_MOST_FRAME_MODES = 24
-# The frame is redundant. Directions with less than this share of the largest norm are noise.
-_LEAST_NORM = 1e-3
-_ROWS_AT_ONCE = 4096
+_FRAME_MODES = 40
+_MOST_FRAME_MODES = 60
+# With fewer modes than this, a surface's frame can lack a hole and show no sign of it.
+_FEWEST_FOR_A_SURFACE = 20
+# Modes that one step damps further are finer than the kernel, and their rates are biased.
+_LEAST_EIGENVALUE = 0.25
+# The frame is redundant, and sums that nearly cancel are mostly noise. Each term is taken to be this uncertain.
+_TERM_ERROR = 0.12
+# An eigenvalue that still falls by this share as the frame grows may be on its way to zero.
+_MOST_FALL = 0.25
+_NEIGHBOURS, _NODES, _NODES_AT_ONCE, _MOST_AXES = 12_000, 6000, 500, 16
+# The variance over which gradients are fitted, in units of 1/λ of the frame's last mode.
+_WINDOW = 0.3
+# An axis is tangent if neighbours typically spread along it by this share of their largest variance.
+_LEAST_SPREAD = 0.2
 
 
 class _Forms(NamedTuple):
     eigenvalues: Array
     coefficients: Array
     """(form, i, j), antisymmetric: of φ_i dφ_j, with φ_0 = 1."""
+    bounds: Array
+    """The eigenvalues with the terms' errors added."""
 
 
 def hodge_spectrum(
@@ -47,9 +65,8 @@ def hodge_spectrum(
     They are in the convention of Δ, whose eigenvalues on functions are twice the rates. Fit with
     ``target="uniform"`` unless the samples are uniform; otherwise this is the Laplacian weighted by their density.
 
-    Forms are built from the first ``frame_modes`` modes, whose products the others must span. By default those
-    are the modes with under a ninth of the largest rate, or a quarter where that leaves few. A curve needs about
-    20 modes in all, and a surface 60.
+    Forms are built from the first ``frame_modes`` modes, by default up to 40. A curve needs about 10, and a surface
+    40. A frame whose lowest eigenvalues have not settled is refused. Holes finer than its last mode are not seen.
     """
     fitted = Fitted.of(result, resources)
     eigenvalues = in_session(partial(_solve, n=n, frame_modes=frame_modes), fitted, client, resources).eigenvalues
@@ -98,67 +115,91 @@ def _solve(session: Session, n: int, frame_modes: int | None) -> _Forms:
             f"Exterior calculus needs the rates of a diffusion, and those of the {fitted.kernel} "
             "kernel are per step. Fit with kernel='gaussian'."
         )
-    size = 1 + check_whole("frame_modes", frame_modes or _frame_size(fitted.rates), 1, min(fitted.n_modes, 60))
-    tables = session.table("stationary"), session.table("eigenvector")
-    triples = session.total(partial(_triple_products, size), *tables)
-    gram, energy = _galerkin(triples, np.append(0, 2 * fitted.rates))
-    # In units of the frame's own scale, so that which directions are kept does not depend on the data's units.
-    norms, directions = np.linalg.eigh(
-        gram + energy / (2 * fitted.rates[~fitted.unresolved | fitted.unresolved.all()][0])
-    )
-    kept = directions[:, norms > _LEAST_NORM * norms[-1]] / np.sqrt(norms[norms > _LEAST_NORM * norms[-1]])
-    # Noise can make the Gram matrix indefinite, so it goes on the side of the pencil that may be.
-    shares, vectors = scipy.linalg.eigh(kept.T @ gram @ kept)
-    if np.count_nonzero(shares > 0) < n:
-        raise SettingsError(
-            f"These modes resolve only {np.count_nonzero(shares > 0)} forms. Fit more, or ask for fewer."
-        )
-    vectors = (kept @ vectors)[:, : -n - 1 : -1] / np.sqrt(shares[: -n - 1 : -1])
-    vectors *= np.sign(vectors[np.abs(vectors).argmax(axis=0), range(n)])
-    coefficients, upper = np.zeros((n, size, size)), np.triu_indices(size, 1)
-    coefficients[:, *upper] = vectors.T
-    return _Forms(np.einsum("ak,ak->k", vectors, energy @ vectors), coefficients - coefficients.transpose(0, 2, 1))
+    most, sharp = min(fitted.n_modes, _MOST_FRAME_MODES), np.count_nonzero(fitted.eigenvalues > _LEAST_EIGENVALUE)
+    usual = min(most, int(np.clip(sharp, _FEWEST_FOR_A_SURFACE, _FRAME_MODES)))
+    size = usual if frame_modes is None else check_whole("frame_modes", frame_modes, 1, most)
+    eigenvalues = 2 * fitted.rates[: max(size, usual)]
+    too_few = f"{len(eigenvalues)} modes are too few for 1-forms"
+    if len(eigenvalues) < 4 or fitted.unresolved[len(eigenvalues) - 1]:
+        raise SettingsError(f"{too_few}. Fit {_FRAME_MODES} or more.")
+    modes = Stored(session.table("eigenvector").array, None, slice(0, len(eigenvalues)))
+    weights, vectors, points = draw_subsample(session, modes, len(eigenvalues), _NEIGHBOURS, session.table("points"))
+    points = Flattening.of(points, fitted.period, _MOST_AXES)(points)
+    nodes = np.arange(0, len(points), -(-len(points) // _NODES))
+    gradients = _gradients(points, weights, vectors, nodes, _WINDOW / eigenvalues[-1])
+    if gradients.shape[1] > 1 and len(eigenvalues) < _FEWEST_FOR_A_SURFACE:
+        raise SettingsError(f"{too_few} in {gradients.shape[1]} dimensions. Fit {_FRAME_MODES} or more.")
+    first = eigenvalues[~fitted.unresolved[: len(eigenvalues)]][0]
+    matrices = _galerkin(weights[nodes] / weights[nodes].sum(), vectors[nodes], gradients, eigenvalues, first)
+
+    # A smaller frame is judged by the usual one, and that by two thirds of itself.
+    found = _eigenforms(*matrices, size, first)
+    other = _eigenforms(*matrices, len(eigenvalues) if size < len(eigenvalues) else 2 * size // 3, first)
+    if len(found.eigenvalues) < n:
+        raise SettingsError(f"These modes resolve only {len(found.eigenvalues)} forms. Fit more, or ask for fewer.")
+    coarse, fine = (found, other) if size < len(eigenvalues) else (other, found)
+    for before, after in zip(coarse.bounds[:n], fine.eigenvalues, strict=False):
+        if before > first / 2 and after < 2 * first and before - after > _MOST_FALL * max(after, first):
+            raise SettingsError(
+                f"A frame of {size} modes cannot count the holes: an eigenvalue falls from {before:.3g} to "
+                f"{after:.3g} as the frame grows. Fit more modes, and use up to frame_modes={_MOST_FRAME_MODES}."
+            )
+    lowest = np.argsort(found.eigenvalues[:n])
+    return _Forms(*(part[lowest] for part in found))
 
 
-def _frame_size(rates: Array) -> int:
-    """A product of two modes holds rates up to four times theirs. The frame ends at a gap, not within a cluster."""
-    # Noise spreads a product further, and energies magnify what is cut off, so only a small frame goes to that limit.
-    safe, possible = np.searchsorted(rates, rates[-1] / np.array([9, 3.8]), "right").tolist()
-    most = min(max(safe, min(possible, 8)), _MOST_FRAME_MODES)
-    if most < 2:
-        raise SettingsError(
-            f"{len(rates)} modes are too few for 1-forms: the largest rate must be four times the second. Fit more."
-        )
-    sizes = np.arange(max(most // 2, 2), most + 1)
-    jumps = rates[sizes] / np.maximum(rates[sizes - 1], 1e-300)
-    return int(sizes[jumps >= min(jumps.max(), 1.15)][-1])
+def _gradients(points: Array, weights: Array, vectors: Array, nodes: Array, window: float) -> Array:
+    """(node, tangent axis, mode), by local regression. Each node has its own orthonormal axes."""
+    axes, both = points.shape[1], np.hstack([points, vectors])
+    terms = np.hstack([both, (points[:, :, None] * both[:, None]).reshape(len(both), -1)])
+    heights = np.log(weights) - np.square(points).sum(axis=1) / (2 * window)
+    means = []
+    for some in np.array_split(nodes, -(-len(nodes) // _NODES_AT_ONCE)):
+        exponents = points[some] / window @ points.T + heights
+        shares = np.exp(np.maximum(exponents - exponents.max(axis=1, keepdims=True), -50), dtype=np.float32)
+        means.append(shares @ terms / shares.sum(axis=1, keepdims=True, dtype=np.float64))
+    mean, products = np.split(np.vstack(means), [both.shape[1]], axis=1)
+    covariance = products.reshape(len(nodes), axes, -1) - mean[:, :axes, None] * mean[:, None]
+    spreads, directions = np.linalg.eigh(covariance[:, :, :axes])
+    tangent = max(np.count_nonzero(np.median(spreads - _LEAST_SPREAD * spreads[:, -1:], axis=0) > 0), 1)
+    along = directions[:, :, -tangent:].transpose(0, 2, 1) @ covariance[:, :, axes:]
+    return along / (spreads[:, -tangent:, None] + window / 100)
 
 
-def _triple_products(size: int, stationary: Array, vectors: Array) -> Array:
-    first, second = np.triu_indices(size)
-    triples = np.zeros((size, size, vectors.shape[1] + 1))
-    for start in range(0, len(vectors), _ROWS_AT_ONCE):
-        rows = slice(start, start + _ROWS_AT_ONCE)
-        basis = np.hstack([np.ones_like(stationary[rows]), vectors[rows]])
-        triples[first, second] += (stationary[rows] * basis[:, first] * basis[:, second]).T @ basis
-    triples[second, first] = triples[first, second]
-    return triples
+def _galerkin(weights: Array, vectors: Array, gradients: Array, eigenvalues: Array, first: float) -> list[Array]:
+    """The Gram and energy matrices of the forms with i < j, and their errors. A smaller frame's come first."""
+    # The window flattens a mode, whose gradient is known to have the mean square λ.
+    gradients = gradients * np.sqrt(eigenvalues / (weights @ np.square(gradients).sum(axis=1) + 1e-300))
+    values = np.hstack([np.ones((len(vectors), 1)), vectors])
+    slopes, eigenvalues = np.pad(gradients, ((0, 0), (0, 0), (1, 0))).transpose(1, 0, 2), np.append(0, eigenvalues)
+    j, i = np.tril_indices(len(eigenvalues), -1)
+
+    def squares(forms: Array) -> Array:
+        forms *= np.sqrt(weights)[:, None]
+        return forms.T @ forms
+
+    def wedge(first: Array, second: Array) -> Array:
+        return squares(first[:, i] * second[:, j] - first[:, j] * second[:, i])
+
+    divergence = squares((eigenvalues[j] - eigenvalues[i]) * values[:, i] * values[:, j])
+    curl = sum(4 * wedge(*pair) for pair in combinations(slopes, 2))
+    sizes = np.maximum((weights * values.T**2 @ values**2)[i, j], 1)
+    errors = sizes * (_TERM_ERROR * (eigenvalues[i] + eigenvalues[j] + first)) ** 2
+    return [np.asarray(sum(wedge(values, slope) for slope in slopes)), divergence + curl, errors]
 
 
-def _galerkin(triples: Array, eigenvalues: Array) -> tuple[Array, Array]:
-    """The Gram and energy matrices of the forms with i < j."""
-    size = len(triples)
-    flat = triples.reshape(size**2, -1)
-    c0, c1, c2 = ((flat * eigenvalues**power @ flat.T).reshape((size,) * 4) for power in range(3))
-    first, second = np.triu_indices(size, 1)
-    i, j, k, m = first[:, None], second[:, None], first, second
-
-    def plain(i: Array, j: Array, k: Array, m: Array) -> Array:
-        return ((eigenvalues[j] + eigenvalues[m]) * c0[i, k, j, m] - c1[i, k, j, m]) / 2
-
-    gram = plain(i, j, k, m) + plain(j, i, m, k) - plain(j, i, k, m) - plain(i, j, m, k)
-    total = eigenvalues[i] + eigenvalues[j] + eigenvalues[k] + eigenvalues[m]
-    return gram, total * (c1[i, m, j, k] - c1[i, k, j, m]) + c2[i, k, j, m] - c2[i, m, j, k]
+def _eigenforms(gram: Array, energy: Array, errors: Array, size: int, first: float) -> _Forms:
+    """Of the first ``size`` modes. The Gram matrix is singular, so it goes on the side of the pencil that may be."""
+    j, i = np.tril_indices(size + 1, -1)
+    gram, energy = gram[: len(i), : len(i)], energy[: len(i), : len(i)]
+    shares, vectors = scipy.linalg.eigh(first * gram, first * gram + energy + np.diag(errors[: len(i)]))
+    kept = np.flatnonzero(shares > 1e-6)[::-1]
+    shares, vectors = shares[kept], vectors[:, kept] * np.sqrt(first / shares[kept])
+    vectors *= np.sign(vectors[np.abs(vectors).argmax(axis=0), range(len(shares))])
+    coefficients = np.zeros((len(shares), size + 1, size + 1))
+    coefficients[:, i, j] = vectors.T
+    energies = np.einsum("ak,ak->k", vectors, energy @ vectors)
+    return _Forms(energies, coefficients - coefficients.transpose(0, 2, 1), first * (1 / shares - 1))
 
 
 def _fields(coefficients: Array, _piece: slice, _columns: slice, smoothed: Smoothed) -> Rows:
