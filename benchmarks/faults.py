@@ -71,6 +71,17 @@ def bench_kills() -> None:
     report(kills=last - first, **outcomes)
 
 
+def bench_growing_kills() -> None:
+    """Seeded kills of ingest, ingest --append and transform --append. One in five is on S3."""
+    first, last = map(int, os.environ.get("SEEDS", "0:50").split(":"))
+    with folder() as home, faults.s3_server() as s3:
+        os.environ.update(faults.s3_environment(s3))
+        for seed in range(first, last):
+            place = Location.of(f"s3://bucket/{seed}" if seed % 5 == 0 else home / str(seed))
+            report(seed=seed, s3=not place.is_local, **faults.kill_while_growing(seed, home, place))
+    report(kills=last - first)
+
+
 def _run_with_fault(job: str, step: str, fault: str, client: Client) -> faults.Outcome:
     if fault != "worker":
         return faults.Process("run", "--config", job, step=step, setup=_set_up, sent=getattr(signal, fault)).wait()

@@ -1,4 +1,5 @@
 import os
+import uuid
 
 # Before any library is imported: nothing may look beyond loopback, and BLAS must not crowd the test processes.
 os.environ.update(
@@ -16,6 +17,7 @@ from faults import s3_server  # noqa: E402
 from hypothesis import Phase, settings  # noqa: E402
 
 from dmapdist.jobs.cluster import local_cluster  # noqa: E402
+from dmapdist.storage.locations import Location  # noqa: E402
 
 settings.register_profile(
     "quick", max_examples=20, deadline=None, derandomize=True, database=None, phases=[Phase.generate]
@@ -35,6 +37,15 @@ def s3():
     """The storage options that reach the bucket ``bucket``."""
     with s3_server() as options:
         yield options
+
+
+@pytest.fixture(params=["local", "s3"])
+def folder(request, tmp_path):
+    """An empty place on each kind of store."""
+    if request.param == "s3":
+        return Location.of(f"s3://bucket/{uuid.uuid4().hex}", request.getfixturevalue("s3"))
+    (tmp_path / "results").mkdir()
+    return Location.of(tmp_path / "results")
 
 
 @pytest.fixture

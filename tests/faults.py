@@ -68,7 +68,7 @@ class Process:
         if self._process.is_alive():
             self._process.kill()
             raise TimeoutError
-        with suppress(EOFError):
+        with suppress(EOFError, ValueError):
             if self._printed.poll():
                 return Outcome(self._process.exitcode, json.loads(self._printed.recv()))
         return Outcome(self._process.exitcode, None)
@@ -86,7 +86,7 @@ def _command(arguments, step, sent, victim, occurrence, setup, sender):
     ):
         log.setLevel = lambda _: None  # the command would turn off the lines that name the steps
         sys.stderr = open(os.devnull, "w")  # noqa: SIM115
-        code = main([*arguments, "--json"])
+        code = main([*arguments, *["--json"] * (arguments[0] in ("run", "refresh", "plan"))])
     sender.send(printed.getvalue())
     sys.exit(code)
 
@@ -214,3 +214,63 @@ def web_server(folder, query="", ranges=True, listings=False, absent=404):
             yield f"http://127.0.0.1:{server.server_port}"
         finally:
             server.shutdown()
+
+
+def kill_while_growing(seed, home, place):
+    """Kill ``ingest``, ``ingest --append`` or ``transform --append`` at a seeded step, and try again.
+
+    Readers find the old rows or all of them, and the retry adds each row once. Returns what was done and found.
+    """
+    import dmapdist
+    from dmapdist.cli import main
+
+    random = np.random.default_rng(seed)
+    points, command = random.random((300, 2)), ["append", "ingest", "transform"][seed % 3]
+    for name, rows in {"old": points[:200], "new": points[200:], "all": points}.items():
+        np.save(home / f"{name}.npy", rows)
+    output = place / "out.zarr"
+    steps = ["publish: draft is whole", "publish: committed", "publish: old result retired", "publish: in place"]
+    growth = ["ingest: wrote file", "ingest: wrote points", "ingest: grew file", "ingest: grew points"]
+    if command == "transform":
+        fit = dmapdist.diffusion_map(points, n_modes=2, epsilon=0.03, output=home / "fit.zarr", overwrite=True)
+        expected, steps = fit.eigenvector.values, ["interpolate: done", *steps]
+        first, arguments = (
+            ["transform", home / "fit.zarr", home / name, output.url] for name in ("old.npy", "all.npy")
+        )
+    elif command == "append":
+        expected, steps = points, growth
+        first, arguments = (["ingest", home / name, output.url] for name in ("old.npy", "new.npy"))
+    else:
+        expected, steps, first, arguments = points, growth + steps, None, ["ingest", home / "all.npy", output.url]
+    if first:
+        assert main([*map(str, first)]) == 0
+        arguments.append("--append")
+
+    def rows_found():
+        if command == "transform":
+            values = dmapdist.open_result(output.url).eigenvector.values
+        elif first or (output / "zarr.json").exists():
+            values = dmapdist.open_points(output.url).values[0:300]
+        else:
+            return 0
+        np.testing.assert_allclose(values, expected[: len(values)], atol=2e-3 * (command == "transform"))
+        return len(values)
+
+    step, sent = steps[seed // 3 % len(steps)], random.choice([signal.SIGKILL, signal.SIGKILL, signal.SIGTERM])
+    code = Process(*arguments, step=step, sent=int(sent), setup=partial(_adopt, dict(os.environ))).wait().code
+    assert code == (75 if sent == signal.SIGTERM else -signal.SIGKILL), (seed, step, code)
+    survived = rows_found()
+    assert survived in (200 if first else 0, 300), (seed, step)
+    assert main([*map(str, arguments)]) == 0, (seed, step)
+    assert (rows_found(), place.children()) == (300, ["out.zarr"]), (seed, step)
+    return {"command": command, "step": step, "signal": signal.Signals(sent).name, "rows": survived}
+
+
+def s3_environment(options):
+    """For commands that take no storage options."""
+    names = {"key": "AWS_ACCESS_KEY_ID", "secret": "AWS_SECRET_ACCESS_KEY", "endpoint_url": "AWS_ENDPOINT_URL"}
+    return {names[name]: value for name, value in options.items()}
+
+
+def _adopt(environment):
+    os.environ.update(environment)

@@ -18,7 +18,6 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
-import fsspec
 from prefect import flow, get_run_logger, task
 from prefect.artifacts import create_link_artifact, create_markdown_artifact
 from prefect.cache_policies import NO_CACHE
@@ -27,6 +26,7 @@ from prefect.schedules import Cron
 from prefect.settings import get_current_settings
 
 from dmapdist import DmapError, jobs, open_result
+from dmapdist.storage.locations import Location
 
 
 def is_worth_retrying(_task: Any, _run: Any, state: State) -> bool:
@@ -49,10 +49,9 @@ def save_report(config: str, name: str) -> None:
     job = jobs.read_job(config)
     options = job.resources.get("storage_options") or {}
     page = render_report(open_result(job.output, storage_options=options), title=name)
-    filesystem, path = fsspec.url_to_fs(job.output, **options)
-    path = path.rstrip("/") + ".html"
-    filesystem.pipe_file(path, page.encode())
-    create_link_artifact(quote(filesystem.unstrip_protocol(path), safe=":/"), "Report", key="dmapdist-report")
+    file = Location.of(job.output, options).sibling(".html")
+    file.write(page.encode())
+    create_link_artifact(quote(file.filesystem.unstrip_protocol(file.path), safe=":/"), "Report", key="dmapdist-report")
 
 
 @flow(name="dmapdist")

@@ -12,7 +12,7 @@ from importlib import import_module
 from typing import NoReturn
 
 from dmapdist.cli.stopping import stop_on_sigterm
-from dmapdist.errors import BUG, SettingsError, describe, exit_code
+from dmapdist.errors import BUG, SettingsError, describe, exit_code, redact
 from dmapdist.version import __version__
 
 
@@ -50,7 +50,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 def _report(error: BaseException, as_json: bool) -> int:
     code = exit_code(error)
     if code == BUG:
-        traceback.print_exception(error)
+        print(redact("".join(traceback.format_exception(error))), end="", file=sys.stderr, flush=True)
     else:
         print(f"dmapdist: error: {describe(error)['error']}", file=sys.stderr, flush=True)
     if as_json:

@@ -23,8 +23,9 @@ from dmapdist.fit.target import target_kind
 from dmapdist.inputs.prepare.recipe import Recipe
 from dmapdist.progress import log
 from dmapdist.resources import Resources
+from dmapdist.results.ownership import refuse_own_input
 from dmapdist.results.publish import check_output, claim_output, publish
-from dmapdist.results.stored import open_result
+from dmapdist.results.stored import has_labels_of, is_result, open_result
 from dmapdist.runtime.run import Run
 from dmapdist.storage.locations import Location
 from dmapdist.storage.scratch import Scratch
@@ -126,6 +127,7 @@ def diffusion_map(
             return _fit(fitting, given, reference, folder, gather_result)
 
     place = Location.of(output, resources.storage_options)
+    refuse_own_input(place, labelled.unlabelled())
     if not (workspace_of(place) / COMMIT).exists():
         check_output(place, overwrite)
     with (
@@ -140,11 +142,14 @@ def diffusion_map(
         def stored() -> xr.Dataset:
             return open_result(place.url, storage_options=place.options)
 
-        fingerprint = _fingerprint(fitting, given)
-        if reference and reference.stands_if_unchanged and reference.result.attrs.get("fingerprint") == fingerprint:
+        def is_this_job(result: xr.Dataset) -> bool:
+            same_values = result.attrs.get("fingerprint") == _fingerprint(fitting, given)
+            return same_values and has_labels_of(result, fitting.labelled)
+
+        if reference and reference.stands_if_unchanged and is_this_job(reference.result):
             return reference.result
         # A run that died while publishing has already done this very job.
-        if not (workspace.inherited_commit and stored().attrs.get("fingerprint") == fingerprint):
+        if not (workspace.inherited_commit and is_result(place) and is_this_job(stored())):
             check_output(place, overwrite)
             publish(workspace, _fit(fitting, given, reference, workspace.checkpoint, store), place, overwrite)
         return stored()

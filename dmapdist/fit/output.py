@@ -12,10 +12,13 @@ from dmapdist.fit.fitting import Evidence, Fit, Fitting
 from dmapdist.inputs.points import Points
 from dmapdist.native.rows import scan_rows
 from dmapdist.progress import stage
-from dmapdist.results.schema import make_dataset, sample_dimension
-from dmapdist.results.stored import RowWriter, create_rows, write_summary
+from dmapdist.results.schema import make_dataset, make_variable, sample_dimension
+from dmapdist.results.writing import RowWriter, create_rows, rows_per_chunk, write_summary
 from dmapdist.solvers.accuracy import allowed_errors
 from dmapdist.storage.locations import Location
+
+# The others look like noise to a compressor, which would only cost time.
+_COMPRESSIBLE = {"weight", "stationary", "isolated"}
 
 
 def gather_result(fitting: Fitting, fit: Fit) -> xr.Dataset:
@@ -26,9 +29,10 @@ def gather_result(fitting: Fitting, fit: Fit) -> xr.Dataset:
 
 def store_result(fitting: Fitting, fit: Fit, location: Location) -> None:
     empty_rows = fit.empty_rows | {"points": np.empty((0, fitting.points.features), fitting.points.dtype)}
-    _, evidence = _make_pieces(
-        fitting, fit, create_rows(location, empty_rows, fitting.pieces, sample_dimension(fitting.labelled))
-    )
+    dim, pieces = sample_dimension(fitting.labelled), fitting.pieces
+    kinds = {name: make_variable(name, empty, dim) for name, empty in empty_rows.items()}
+    writer = create_rows(location, kinds, pieces[-1].stop, rows_per_chunk(pieces), compressed=_COMPRESSIBLE)
+    _, evidence = _make_pieces(fitting, fit, writer)
     write_summary(location, _dataset(fitting, fit, {}, evidence))
 
 

@@ -1,23 +1,30 @@
-"""Write points to a well-chunked Zarr store, or add to one."""
+"""Write points to a well-chunked Zarr store, or add to one, under the lock that a fit takes."""
 
+import json
 import os
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import xarray as xr
 import zarr
-from zarr.codecs import BloscCodec, Crc32cCodec
 
 from dmapdist.arrays import Array, check_finite
 from dmapdist.errors import InputError, SettingsError
 from dmapdist.inputs.collecting import FILE
-from dmapdist.inputs.formats.arrays import INGESTED
-from dmapdist.inputs.matching import listed, match_features
+from dmapdist.inputs.matching import listed, match_features, read_as
 from dmapdist.inputs.points import Points
 from dmapdist.inputs.sources import open_points
 from dmapdist.inputs.views import View
+from dmapdist.progress import log
+from dmapdist.results.publish import claim_output, flush_to_disk, is_vacant, publish
 from dmapdist.results.schema import storable_name
+from dmapdist.results.stored import root_attributes
+from dmapdist.results.writing import create_rows, write_summary
+from dmapdist.storage.appending import INGESTED, row_arrays
 from dmapdist.storage.locations import Location
+from dmapdist.storage.roots import IDENTITY
+from dmapdist.storage.workspace import Workspace
 
 _CHUNK_ROWS = 2**18
 _CHUNK_BYTES = 2**23
@@ -28,9 +35,6 @@ _EPOCH = "microseconds since 1970-01-01"
 def ingest(source: Any, output: str | os.PathLike[str], *, append: bool = False, **reading: Any) -> tuple[int, int]:
     """Copy ``open_points(source, **reading)`` to ``output``. Returns the rows added, and the rows it then has."""
     target = Location.of(output, reading.get("storage_options"))
-    existed = target.exists()
-    if existed and not append:
-        raise SettingsError(f"{target} exists. Pass --append to add to it.")
     if not isinstance(reading.get("time", ""), str):
         raise SettingsError("ingest stores times that the input has. Give a step, or none, to the command that fits.")
     # Logarithms are stored as such: their largest, which scales the weights, may be in a later file.
@@ -39,32 +43,38 @@ def ingest(source: Any, output: str | os.PathLike[str], *, append: bool = False,
         if "weights" in reading:
             raise SettingsError("Give only one of weights and log_weights.")
         reading["weights"] = reading.pop("log_weights")
-    points = open_points(source, **reading)
-    if existed:
-        points = _conform(points, target)
-    columns = _columns(points, weights_name, reading)
-    try:
-        group = zarr.open_group(target.store(read_only=False), mode="a", use_consolidated=False)
+    with claim_output(target) as workspace:
+        existed, arrays = not is_vacant(target), row_arrays(target)
+        if existed and not arrays:
+            raise SettingsError(f"{target} exists and was not made by ingest, so nothing is written to it.")
+        before, killed_at = arrays["points"].shape[0] if arrays else 0, _read_intent(workspace)
+        refusal = SettingsError(f"{target} exists. Pass --append to add to it.")
+        if existed and not append and killed_at != 0:
+            raise refusal
+        points = open_points(source, **reading)
+        if points.pending:
+            raise SettingsError("ingest stores data as it is read, and this input needs preparing. Fit it directly.")
+        columns = _columns(_conform(points, target) if existed else points, weights_name, reading)
+        if killed_at is not None and killed_at + points.count == before and _holds(arrays, columns, killed_at):
+            log.info("ingest: a run that was cut short has already added these rows")
+            return points.count, before
+        if existed and not append:
+            raise refusal
+        place = target if existed else _create(workspace.new_draft(), points, columns)
+        _append(workspace, place, columns, new_run=reading.get("trajectory") is not False)
         if not existed:
-            _create(group, points, columns)
-        return points.count, _append(group, columns, new_run=reading.get("trajectory") is not False)
-    except BaseException:
-        if not existed:
-            target.remove()
-        raise
+            publish(workspace, place, target, overwrite=False)
+        return points.count, before + points.count
 
 
 def _conform(points: Points, target: Location) -> Points:
-    try:
-        stored = zarr.open_array((target / "points").store(read_only=True), mode="r")
-    except (FileNotFoundError, NotADirectoryError, ValueError):
-        stored = None
-    if stored is None or INGESTED not in stored.attrs:
-        raise SettingsError(f"{target} was not made by ingest, so nothing is added to it.")
     earlier = open_points(target.url, time=False, storage_options=target.options)
-    points = match_features(points, earlier.recipe, earlier.features, "the new data")
+    points = match_features(read_as(points, earlier.recipe), earlier.recipe, earlier.features, "the new data")
     if points.period != earlier.period:
         raise InputError(f"The new data has the periods {points.period}, but {target} has {earlier.period}.")
+    # The first release did not record a bias.
+    if points.recipe.biased != earlier.recipe.biased and IDENTITY in root_attributes(target):
+        raise InputError(f"Of the new data and {target}, only one has weights that undo a bias (kt=).")
     return points
 
 
@@ -106,54 +116,75 @@ def _encode(column: Any, rows: slice) -> tuple[Array, dict[str, str]]:
     return values if values.dtype.kind in "biuf" else values.astype(np.dtypes.StringDType()), {}
 
 
-def _create(group: zarr.Group, points: Points, columns: dict[str, Any]) -> None:
-    fixed = points.recipe.to_dataset().assign_coords(points.feature_labels)
-    fixed.to_zarr(group.store, mode="a", consolidated=False, zarr_format=3, write_empty_chunks=True)
-    chunk_rows = int(np.clip(_CHUNK_BYTES // (points.features * points.dtype.itemsize), 1, _CHUNK_ROWS))
-    labels = [name for name, column in columns.items() if isinstance(column, xr.Variable)]
+def _create(draft: Location, points: Points, columns: dict[str, Any]) -> Location:
+    """A store without rows."""
+    dims, kinds = (storable_name(points.sample_dim, _RESERVED), "feature"), {}
     for name, column in columns.items():
         first, encoding = _encode(column, slice(0, 1))
-        attributes: dict[str, Any] = getattr(column, "attrs", {}) | encoding
-        if name == "points":
-            attributes[INGESTED] = [period or 0 for period in points.period or ()]
-        group.create_array(
-            name,
-            shape=(0, *first.shape[1:]),
-            chunks=(chunk_rows if name == "points" else _CHUNK_ROWS, *first.shape[1:]),
-            dtype=first.dtype.newbyteorder("=") if first.dtype.kind != "T" else str,
-            compressors=[BloscCodec(cname="lz4", clevel=1), Crc32cCodec()],
-            dimension_names=[storable_name(points.sample_dim, _RESERVED), "feature"][: first.ndim],
-            attributes=attributes,
-        )
-    group.update_attributes(fixed.attrs | {"labels": [*labels, *points.feature_labels]})
+        kinds[name] = xr.Variable(dims[: first.ndim], first, getattr(column, "attrs", {}) | encoding)
+    values = {"points": kinds.pop("points")}
+    values["points"].attrs[INGESTED] = [period or 0 for period in points.period or ()]
+    chunk_rows = int(np.clip(_CHUNK_BYTES // (points.features * points.dtype.itemsize), 1, _CHUNK_ROWS))
+    create_rows(draft, values, 0, chunk_rows, compressed=columns)
+    create_rows(draft, kinds, 0, _CHUNK_ROWS, compressed=columns)
+    labels = [name for name, column in columns.items() if isinstance(column, xr.Variable)]
+    fixed = points.recipe.to_dataset().assign_coords(points.feature_labels)
+    write_summary(draft, fixed.assign_attrs(labels=[*labels, *points.feature_labels]))
+    return draft
 
 
-def _append(group: zarr.Group, columns: dict[str, Any], new_run: bool) -> int:
-    """Rows are written beyond the arrays' ends, and the arrays grow last, so a failure leaves the store as it was."""
-    arrays = dict(group.arrays())
-    before, dim = arrays["points"].shape[0], _dims(arrays["points"])[0]
-    arrays = {name: array for name, array in arrays.items() if _dims(array)[:1] == (dim,)}
+def _append(workspace: Workspace, place: Location, columns: dict[str, Any], new_run: bool) -> None:
+    """Rows are written beyond the arrays' ends, where no reader looks. Growing ``points`` commits them."""
+    arrays = row_arrays(place)
     if set(arrays) != set(columns):
         raise InputError(f"The store has {listed(sorted(arrays))}, but the new data has {listed(sorted(columns))}.")
+    before = arrays["points"].shape[0]
     total = before + columns["points"].shape[0]
     first_file = int(np.asarray(arrays[FILE][before - 1])) + new_run if before else 0
     for name, array in arrays.items():
         metadata: Any = array.metadata.update_shape((total, *array.shape[1:]))
         grown = zarr.Array(zarr.AsyncArray(metadata, array.store_path, {"write_empty_chunks": True}))
-        step = array.chunks[0]
-        for start in range(before - before % step, total, step):
-            rows = slice(max(start, before), min(start + step, total))
-            values, encoding = _encode(columns[name], slice(rows.start - before, rows.stop - before))
+        for rows, values, encoding in _chunks(array, columns[name], before):
             if name == FILE:
                 values = (values * new_run + first_file).astype(array.dtype)
             fits = np.can_cast(values.dtype, array.dtype) and (values.dtype.kind == "T") == (array.dtype.kind == "T")
             if not fits or encoding.get("calendar") != array.attrs.get("calendar"):
                 raise InputError(f"The new {name!r} ({values.dtype}) is not of the stored kind ({array.dtype}).")
+            if before:  # a run that was frozen and taken over must not write over another's rows
+                workspace.lock.check()
             grown[rows] = values
-    for array in arrays.values():
+        log.debug("ingest: wrote %s", name)
+    if before:
+        flush_to_disk(place)
+    _write_intent(workspace, before)
+    for name, array in arrays.items():
+        workspace.lock.check()
         array.resize((total, *array.shape[1:]))
-    return total
+        log.debug("ingest: grew %s", name)
 
 
-def _dims(array: zarr.Array) -> tuple[str, ...]:
-    return tuple(getattr(array.metadata, "dimension_names", None) or ())
+def _chunks(array: zarr.Array, column: Any, first_row: int) -> Iterator[tuple[slice, Array, dict[str, str]]]:
+    """A column's rows, encoded and cut at the chunks of the array that is to hold them from ``first_row`` on."""
+    step, stop = array.chunks[0], first_row + column.shape[0]
+    for start in range(first_row - first_row % step, stop, step):
+        rows = slice(max(start, first_row), min(start + step, stop))
+        yield rows, *_encode(column, slice(rows.start - first_row, rows.stop - first_row))
+
+
+def _holds(arrays: dict[str, zarr.Array], columns: dict[str, Any], first_row: int) -> bool:
+    return set(arrays) == set(columns) and all(
+        np.array_equal(array[rows], values, equal_nan=values.dtype.kind == "f")
+        for name, array in arrays.items()
+        if name != FILE
+        for rows, values, _ in _chunks(array, columns[name], first_row)
+    )
+
+
+def _write_intent(workspace: Workspace, first_row: int) -> None:
+    """It outlives only a run that is cut short, whose retry must not add the same rows twice."""
+    workspace.checkpoint.make_folder()
+    (workspace.checkpoint / "manifest.json").write(json.dumps({"key": "ingest", "first_row": first_row}).encode())
+
+
+def _read_intent(workspace: Workspace) -> int | None:
+    return json.loads((workspace.checkpoint / "manifest.json").read() or b"{}").get("first_row")

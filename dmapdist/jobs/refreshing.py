@@ -10,9 +10,12 @@ from dmapdist.jobs.definition import Job
 from dmapdist.jobs.running import run_job, spectrum
 from dmapdist.progress import log
 from dmapdist.results.cleaning import remove_workspace
-from dmapdist.results.publish import is_half_removed, unpublish
+from dmapdist.results.ownership import foreign_files
+from dmapdist.results.publish import unpublish
+from dmapdist.results.schema import VARIABLES
 from dmapdist.results.stored import DATED_FORMAT, date_of, dated_results, is_result, open_result
 from dmapdist.storage.locations import Location
+from dmapdist.storage.roots import ROOT
 from dmapdist.storage.workspace import COMMIT, SUFFIX, open_workspace, workspace_of
 
 
@@ -23,9 +26,10 @@ def refresh_job(job: Job) -> dict[str, Any]:
     the previous one, and ``drift`` the largest such change as a share of the largest previous rate.
     """
     folder = Location.of(job.output, job.resources.get("storage_options"))
-    if (folder / "zarr.json").exists() or (folder / ".zgroup").exists() or folder.filesystem.isfile(folder.path):
+    work = workspace_of(folder / "refresh")
+    if {ROOT, ".zgroup"} & set(folder.children()) or (folder.exists() and not folder.is_folder()):
         raise SettingsError(f"{folder} is a single store or file. A refresh needs a folder for its dated results.")
-    with open_workspace(workspace_of(folder / "refresh"), resumable=False):
+    with open_workspace(work, resumable=False):
         target, earlier = _next_result(folder), dated_results(folder)
         job = replace(job, output=target.url, overwrite=False)
         if earlier:
@@ -62,9 +66,18 @@ def _prune(folder: Location, keep: int) -> list[Location]:
     """Also finishes a removal that was cut short, which leaves a dated folder without a root."""
     oldest_kept = dated_results(folder)[-keep:][0].name
     older = [folder / name for name in folder.children() if date_of(name) and name < oldest_kept]
-    pruned = [result for result in older if is_result(result) or is_half_removed(result)]
-    for result in pruned:
+    pruned = []
+    for result in older:
+        names = result.children()
+        if not (is_result(result) or (ROOT not in names and VARIABLES.keys() & names)):
+            continue
+        if result.resolved() != folder.resolved() / result.name or foreign_files(
+            result, None if ROOT in names else names
+        ):
+            log.warning("refresh: %s stays, since it is a link or holds files that dmapdist did not write", result)
+            continue
         unpublish(result)
+        pruned.append(result)
     return pruned
 
 

@@ -15,6 +15,7 @@ from dmapdist.reopened.fitted import Fitted, Frame, Values
 from dmapdist.reopened.session import Session
 from dmapdist.reopened.smoothing import Smoothed
 from dmapdist.reopened.stepping import Stepper
+from dmapdist.results.ownership import refuse_own_input
 from dmapdist.results.schema import make_dataset, sample_dimension
 from dmapdist.runtime.tables import Derived, Stored, Table, split_columns, split_rows
 
@@ -85,6 +86,8 @@ def open_queries(session: Session, source: Any) -> Queries:
     points = prepare_like(session.fitted.result, source)
     if not points.count:
         raise InputError("There are no points.")
+    if session.destination:
+        refuse_own_input(session.destination.target, points.values)
     dim = sample_dimension(points)
     labels = make_dataset(points, {"rate": np.zeros(1)}, {}).coords.variables
     frame = Frame(dim, points.count, {str(name): label for name, label in labels.items() if label.dims == (dim,)})

@@ -19,6 +19,7 @@ from dmapdist.errors import InputError
 from dmapdist.reopened.answers import Answer, Destination, Spec, check_replaceable
 from dmapdist.reopened.fitted import Fitted, Frame
 from dmapdist.resources import Resources
+from dmapdist.results.ownership import refuse_own_input
 from dmapdist.results.publish import claim_output, publish
 from dmapdist.runtime.run import open_run
 from dmapdist.runtime.runner import Runner
@@ -140,6 +141,7 @@ def in_session(
             target = Location.of(output, resources.storage_options)
             workspace = stack.enter_context(claim_output(target))
             check_replaceable(target, overwrite)
+            refuse_own_input(target, work)
         size = 8 * fitted.count * (fitted.features + 8 + 4 * min(width, 256))
         run = stack.enter_context(open_run(client, resources, workspace, size))
 

@@ -17,5 +17,5 @@ def find_workspaces(place: Location) -> Iterator[Location]:
 
 def remove_workspace(folder: Location) -> None:
     """A result that was committed is put in place first. Raises ``BusyError`` if the run is alive."""
-    with claim_output(Location(folder.url.removesuffix(SUFFIX), folder.options)):
+    with claim_output(Location(folder.url.removesuffix(SUFFIX), folder.options), folder):
         pass

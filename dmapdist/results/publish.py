@@ -10,9 +10,11 @@ from contextlib import contextmanager
 
 from dmapdist.errors import SettingsError, TransientError
 from dmapdist.progress import log
-from dmapdist.results.schema import VARIABLES
+from dmapdist.results.ownership import refuse_foreign_files
 from dmapdist.results.stored import is_result, missing_chunks
+from dmapdist.storage.appending import drop_uncommitted_rows
 from dmapdist.storage.locations import Location
+from dmapdist.storage.roots import ROOT
 from dmapdist.storage.workspace import (
     COMMIT,
     Commit,
@@ -23,49 +25,53 @@ from dmapdist.storage.workspace import (
     write_commit,
 )
 
-_ROOT = "zarr.json"
-
 
 @contextmanager
-def claim_output(output: Location) -> Iterator[Workspace]:
-    """The output's workspace, locked, with any earlier run's commit carried out."""
-    with open_workspace(workspace_of(output), resumable=True) as workspace:
+def claim_output(output: Location, folder: Location | None = None) -> Iterator[Workspace]:
+    """The output's workspace, locked, with any earlier run's commit carried out and half-done append undone."""
+    with open_workspace(folder or workspace_of(output), resumable=True) as workspace:
         _carry_out_commit(workspace, output)
+        drop_uncommitted_rows(output)
         yield workspace
 
 
+def is_vacant(output: Location) -> bool:
+    return not output.exists() or (output.is_folder() and not output.children())
+
+
 def check_output(output: Location, overwrite: bool) -> None:
-    if not output.exists() or (output.is_local and os.path.isdir(output.path) and not os.listdir(output.path)):
+    if is_vacant(output):
         return
     if not is_result(output):
         raise _not_ours(output)
     if not overwrite:
         raise SettingsError(f"{output} already holds a result. Pass overwrite=True (--overwrite) to replace it.")
+    refuse_foreign_files(output)
 
 
 def publish(workspace: Workspace, draft: Location, output: Location, overwrite: bool) -> None:
     if damaged := missing_chunks(draft):
         raise TransientError(f"Some workers' chunks of {damaged[0]!r} did not reach {draft}. Nothing was published.")
-    check_output(output, overwrite)
-    replaced = output.children()
-    if replaced and output.is_local:
-        _flush_to_disk(draft)
+    if not is_vacant(output):
+        flush_to_disk(draft)  # or a power cut could take the new result after the old one is gone
     log.debug("publish: draft is whole")
+    check_output(output, overwrite)
     workspace.lock.check()
-    write_commit(workspace.folder, Commit(workspace.run, draft, replaced))
+    write_commit(workspace.folder, Commit(workspace.run, draft, output.children()))
     log.debug("publish: committed")
     _carry_out_commit(workspace, output)
 
 
 def unpublish(result: Location) -> None:
     """Remove a result. Its root goes first, so that what is left never opens."""
-    (result / _ROOT).remove()
+    (result / ROOT).remove()
     result.remove()
 
 
-def is_half_removed(result: Location) -> bool:
-    names = set(result.children())
-    return _ROOT not in names and not names.isdisjoint(VARIABLES)
+def flush_to_disk(folder: Location) -> None:
+    for name in folder.files() if folder.is_local else ():
+        with open((folder / name).path, "rb+") as file:
+            os.fsync(file.fileno())
 
 
 def _carry_out_commit(workspace: Workspace, output: Location) -> None:
@@ -73,8 +79,8 @@ def _carry_out_commit(workspace: Workspace, output: Location) -> None:
     commit = read_commit(workspace.folder)
     if commit is None:
         return
-    if is_result(commit.draft):
-        (_rename if output.is_local else _copy)(commit, output)
+    if (commit.draft / ROOT).exists():
+        (_rename if output.is_local else _copy)(commit, output.resolved())
     log.debug("publish: in place")
     (workspace.folder / COMMIT).remove()
     commit.draft.remove()
@@ -91,21 +97,14 @@ def _rename(commit: Commit, output: Location) -> None:
 def _copy(commit: Commit, output: Location) -> None:
     """An object store cannot rename. Without its root a Zarr group does not open, so that goes first and comes last."""
     draft = commit.draft
-    foreign = set(output.children()) - {*commit.replaced, *draft.children()}
-    if foreign or ((output / _ROOT).exists() and not is_result(output)):
+    if (root := (output / ROOT).read()) and root != (draft / ROOT).read() and not is_result(output):
         raise _not_ours(output)
+    refuse_foreign_files(output, {*commit.replaced, *draft.children()})
     unpublish(output)
     log.debug("publish: old result retired")
-    draft.copy_files([name for name in draft.files() if name != _ROOT], output)
+    draft.copy_files([name for name in draft.files() if name != ROOT], output)
     log.debug("publish: chunks copied")
-    draft.copy_files([_ROOT], output)
-
-
-def _flush_to_disk(draft: Location) -> None:
-    """Or a power cut could take the new result after the old one is gone."""
-    for path in draft.filesystem.find(draft.path):
-        with open(path, "rb+") as file:
-            os.fsync(file.fileno())
+    draft.copy_files([ROOT], output)
 
 
 def _not_ours(output: Location) -> SettingsError:

@@ -1,83 +1,45 @@
-"""Write a result to Zarr, a piece per task, and open it again."""
+"""Open a stored result, and never a part of one or a mixture of two."""
 
 import os
-from dataclasses import dataclass
+from asyncio import to_thread
+from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Any
 
+import dask
 import numpy as np
 import xarray as xr
 import zarr
-from zarr.codecs import BloscCodec, Crc32cCodec
+from zarr.abc.store import Store
 from zarr.storage import WrapperStore
 
-from dmapdist.arrays import Array
 from dmapdist.errors import InputError
-from dmapdist.results.schema import FORMAT_VERSION, make_variable
+from dmapdist.inputs.points import Points
+from dmapdist.results.schema import FORMAT_VERSION, make_dataset
 from dmapdist.storage.locations import Location
+from dmapdist.storage.roots import IDENTITY, MEMBERS, ROOT, members, metadata
 from dmapdist.storage.workspace import existing_workspace, read_commit
 
-_CHUNK_ROWS = 2**19
 DATED_FORMAT = "%Y-%m-%dT%H%M%SZ.zarr"
-# The others look like noise to a compressor, which would only cost time.
-_COMPRESSIBLE = {"weight", "stationary", "isolated"}
+_TRIES_TO_OPEN = 3
 
 
-@dataclass(frozen=True)
-class RowWriter:
-    """The per-sample arrays of a result. Each piece is whole chunks, so tasks never share one."""
-
-    arrays: dict[str, zarr.Array]
-
-    def write(self, piece: slice, rows: dict[str, Array]) -> None:
-        for name, values in rows.items():
-            self.arrays[name][piece] = values
-
-
-def create_rows(location: Location, empty_rows: dict[str, Array], pieces: list[slice], sample_dim: str) -> RowWriter:
-    """``empty_rows`` gives each variable's type and trailing shape."""
-    group = zarr.create_group(location.store(read_only=False), zarr_format=3)
-    arrays = {}
-    for name, empty in empty_rows.items():
-        variable = make_variable(name, empty, sample_dim)
-        compressors = [BloscCodec(cname="lz4", clevel=1)] if name in _COMPRESSIBLE else []
-        arrays[name] = group.create_array(
-            name,
-            shape=(pieces[-1].stop, *empty.shape[1:]),
-            chunks=(_chunk_rows(pieces), *empty.shape[1:]),
-            dtype=empty.dtype,
-            fill_value=np.nan if empty.dtype.kind == "f" else 0,
-            compressors=[*compressors, Crc32cCodec()],
-            dimension_names=[str(dim) for dim in variable.dims],
-            attributes=variable.attrs,
-            config={"write_empty_chunks": True},
-        )
-    return RowWriter(arrays)
-
-
-def write_summary(location: Location, summary: xr.Dataset) -> None:
-    """Add everything but the rows. The root's attributes mark the result as whole."""
-    summary = summary.copy()
-    for name, label in summary.coords.items():
-        if label.dtype.kind in "UST" or label.chunks:
-            # Fixed-width text has no Zarr specification, and Zarr needs even chunks.
-            values = label.variable.astype(object) if label.dtype.kind in "UT" else label.variable
-            summary = summary.assign_coords({name: values.chunk(_CHUNK_ROWS) if label.chunks else values})
-    attributes, summary.attrs = summary.attrs, {}
-    store = location.store(read_only=False)
-    summary.to_zarr(store, mode="a", consolidated=False, zarr_format=3, write_empty_chunks=True)
-    zarr.open_group(store, mode="r+", use_consolidated=False).update_attributes(attributes)
+def root_attributes(location: Location) -> dict[str, Any]:
+    return metadata((location / ROOT).read())["attributes"]
 
 
 def is_result(location: Location) -> bool:
-    return "dmapdist_version" in _root_attributes(location)
+    return "dmapdist_version" in root_attributes(location)
 
 
 def missing_chunks(location: Location) -> list[str]:
-    """The variables that lack some of their chunks."""
-    location.filesystem.invalidate_cache()
+    """The variables that lack some of their chunks, or are gone altogether."""
     group = zarr.open_group(location.store(read_only=True), mode="r", use_consolidated=False)
-    return sorted(name for name, array in group.arrays() if array.size and array.nchunks_initialized < array.nchunks)
+    arrays = dict(group.arrays())
+    damaged = set(members(dict(group.attrs))) - set(arrays)
+    if not location.is_web:  # a server need not list chunks, and a missing one is still an error when it is read
+        damaged |= {name for name, array in arrays.items() if array.size and array.nchunks_initialized < array.nchunks}
+    return sorted(damaged)
 
 
 def dated_results(folder: Location) -> list[Location]:
@@ -96,30 +58,85 @@ def date_of(name: str) -> datetime | None:
 def open_result(path: str | os.PathLike[str], *, storage_options: dict[str, Any] | None = None) -> xr.Dataset:
     """Open a stored result lazily, after checking that it is complete.
 
-    For a folder that ``dmapdist refresh`` fills, this is its latest result.
+    For a folder that ``dmapdist refresh`` fills, this is its latest result. Once the result has been replaced or
+    removed, reading what the Dataset has not loaded is an error.
     """
-    location = _find_result(Location.of(path, storage_options))
-    version = _root_attributes(location).get("format_version", FORMAT_VERSION)
+    output = Location.of(path, storage_options)
+    for _ in range(_TRIES_TO_OPEN):
+        location = _find_result(output)
+        store = _OneResult(location.store(read_only=True), location, (location / ROOT).read() or b"")
+        try:
+            result = _open(store)
+        except Exception:
+            if store.is_current():
+                raise
+            continue
+        if store.is_current():
+            return result
+    raise InputError(f"{output} keeps being replaced while it is opened.")
+
+
+def has_labels_of(result: xr.Dataset, points: Points) -> bool:
+    """Whether a result carries these points' labels and times. Its fingerprint covers only their values."""
+    wanted = make_dataset(points, {"rate": np.zeros(result.sizes["mode"])}, {})
+    same_clock = all(wanted.attrs.get(name) == result.attrs.get(name) for name in ("time_step", "time_units"))
+    along = {"feature", result["eigenvector"].dims[0]}
+    ours, theirs = (
+        {str(name): label for name, label in dataset.coords.variables.items() if along & set(label.dims)}
+        for dataset in (result, wanted)
+    )
+    return same_clock and same_labels(ours, theirs)
+
+
+def same_labels(stored: dict[str, xr.Variable], wanted: dict[str, xr.Variable]) -> bool:
+    def same(ours: xr.Variable, theirs: xr.Variable) -> bool:
+        with suppress(TypeError):  # as between dates of two calendars
+            return ours.attrs.get("units") == theirs.attrs.get("units") and ours.equals(theirs)
+        return False
+
+    with dask.config.set(scheduler="synchronous"):  # a cluster may be gone or busy
+        return stored.keys() == wanted.keys() and all(same(stored[name], wanted[name]) for name in wanted)
+
+
+class _OneResult(WrapperStore):
+    """A lazy Dataset may outlive its result, and Zarr would then read fill values or another result's chunks."""
+
+    def __init__(self, store: Store, location: Location, root: bytes) -> None:
+        super().__init__(store)
+        self.location, self.root = location, root
+        self._mark = metadata(root)["attributes"].get(IDENTITY, "").encode() or root
+
+    def _with_store(self, store: Store) -> "_OneResult":
+        return _OneResult(store, self.location, self.root)
+
+    def is_current(self) -> bool:
+        """The root is the first part of a result to go, so what was read before this is True was its own."""
+        return bool(self._mark) and self._mark in ((self.location / ROOT).read() or b"")
+
+    async def get(self, key: str, prototype: Any, byte_range: Any = None) -> Any:
+        value = await self._store.get(key, prototype, byte_range)
+        if not key.endswith(ROOT) and (value is None or not await to_thread(self.is_current)):
+            raise InputError(
+                f"The chunk {key} is gone: {self.location} was removed or replaced after it was opened. "
+                "Open it again or, to keep the old values, load() it before it is replaced."
+            )
+        return value
+
+
+def _open(store: _OneResult) -> xr.Dataset:
+    location, version = store.location, metadata(store.root)["attributes"].get("format_version", FORMAT_VERSION)
     if version > FORMAT_VERSION:
         raise InputError(f"{location} has format {version}. Upgrade dmapdist to open it.")
     if damaged := missing_chunks(location):
         raise InputError(f"{location} is damaged: chunks of {damaged[0]!r} are missing.")
-    result = xr.open_zarr(_WholeResult(location.store(read_only=True)), consolidated=False, zarr_format=3)
+    result = xr.open_zarr(store, consolidated=False, zarr_format=3)
+    result.attrs = {name: value for name, value in result.attrs.items() if name not in (IDENTITY, MEMBERS)}
     result.encoding["source"] = str(location)
     return result
 
 
-class _WholeResult(WrapperStore):
-    """A lazy Dataset may outlive its store, and Zarr would then read fill values."""
-
-    async def get(self, key: str, prototype: Any, byte_range: Any = None) -> Any:
-        value = await self._store.get(key, prototype, byte_range)
-        if value is None and not key.endswith("zarr.json"):
-            raise InputError(f"The chunk {key} is gone: the result was removed or replaced after it was opened.")
-        return value
-
-
 def _find_result(output: Location) -> Location:
+    present = output.exists()  # first, since it tells a denial from an absence
     if is_result(output):
         return output
     if dated := dated_results(output):
@@ -130,20 +147,4 @@ def _find_result(output: Location) -> Location:
         return commit.draft
     if is_result(output):  # the replacement has just ended
         return output
-    raise InputError(f"{output} {'is not a complete dmapdist result' if output.exists() else 'does not exist'}.")
-
-
-def _root_attributes(location: Location) -> dict[str, Any]:
-    try:
-        return dict(zarr.open_group(location.store(read_only=True), mode="r", use_consolidated=False).attrs)
-    except (FileNotFoundError, NotADirectoryError, ValueError):
-        return {}
-
-
-def _chunk_rows(pieces: list[slice]) -> int:
-    """A whole fraction of a piece, since huge input chunks make huge pieces."""
-    rows = pieces[0].stop
-    if len(pieces) == 1:
-        return min(rows, _CHUNK_ROWS)
-    least = max(rows // _CHUNK_ROWS, 1)
-    return next((rows // parts for parts in range(least, 8 * least) if rows % parts == 0), rows)
+    raise InputError(f"{output} {'is not a complete dmapdist result' if present else 'does not exist'}.")

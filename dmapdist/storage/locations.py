@@ -23,6 +23,7 @@ from dmapdist.errors import DmapError, SettingsError, TransientError, exit_code,
 _SCHEME = re.compile(r"([a-z][\w+:.-]*)://", re.IGNORECASE)
 _WEB = ("http", "https")
 _REQUESTS_AT_ONCE = 16
+_LONGEST_S3_KEY = 1024
 _ZARR_METADATA = ("zarr.json", ".zarray", ".zgroup", ".zattrs", ".zmetadata")
 _ABSENT = (FileNotFoundError, NotADirectoryError)
 
@@ -126,7 +127,7 @@ class Location:
 
     def read(self, start: int | None = None, stop: int | None = None) -> bytes | None:
         """A file's bytes, or None if it does not exist."""
-        with suppress(*_ABSENT), self.reached() as filesystem:
+        with suppress(*_ABSENT, IsADirectoryError), self.reached() as filesystem:
             return filesystem.cat_file(self.path, start=start, end=stop)
         return None
 
@@ -211,6 +212,8 @@ class Location:
             path = kind._strip_protocol(self.url)
             if re.match(r"[^/]*:.*@|[^/]*@", path):
                 raise ValueError("keys in the URL are not accepted. Give them as storage options or in the environment")
+            if self.protocol == "s3" and len(path.partition("/")[2].encode()) > _LONGEST_S3_KEY:
+                raise ValueError(f"the name is too long, since S3 allows {_LONGEST_S3_KEY} bytes")
             uncached = {"use_listings_cache": False} if kind.async_impl else {}
             return kind(**kind._get_kwargs_from_urls(self.url) | options | uncached), path
         except (ImportError, KeyError, TypeError, ValueError) as error:

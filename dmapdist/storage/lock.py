@@ -25,6 +25,7 @@ from dmapdist.storage.locations import Location
 LEASE_SECONDS = 60.0
 """A holder that has not renewed its lock for this long counts as dead."""
 _RENEWALS_PER_LEASE = 6
+_RELEASED = b"released"
 _LOCK_NAME = re.compile(r"lock-(\d+)")
 
 
@@ -67,14 +68,12 @@ def locked(folder: Location) -> Iterator[Lock]:
         released.set()
         renewer.join()
         if lock.is_held():
-            # The highest goes last, or a dead holder's file would briefly hold the lock again.
-            for name in sorted(filter(is_lock_file, folder.children()), key=lambda name: name == lock.file.name):
-                (folder / name).remove()
+            _release(lock)
         _remove_if_empty(folder)
 
 
 def is_lock_file(name: str) -> bool:
-    return name.startswith("lock-")
+    return _LOCK_NAME.fullmatch(name.partition(".")[0]) is not None
 
 
 def holder(folder: Location) -> str | None:
@@ -99,6 +98,16 @@ def _acquire(folder: Location) -> Lock:
         f"Another run{f' ({rival})' if rival else ''} holds {folder}. "
         f"If it has died, its lock expires within {LEASE_SECONDS:g} s."
     )
+
+
+def _release(lock: Lock) -> None:
+    try:
+        # The highest goes last, or a dead holder's file would briefly hold the lock again.
+        for name in sorted(filter(is_lock_file, lock.folder.children()), key=lambda name: name == lock.file.name):
+            (lock.folder / name).remove()
+    except SettingsError:  # the store denies deletes, and the next run should be told that, not that it is busy
+        lock.file.write(_RELEASED)
+        raise
 
 
 def _create_exclusively(lock: Lock) -> None:
@@ -129,9 +138,9 @@ def _highest_number(folder: Location) -> int:
 def _live_holder(file: Location) -> str | None:
     content = file.read()
     try:
-        if content is None or not _is_fresh(file, time.time()):
+        if content in (None, _RELEASED) or not _is_fresh(file, time.time()):
             return None
-        process = json.loads(content)
+        process = json.loads(content or b"")
     except FileNotFoundError:
         return None
     except ValueError:

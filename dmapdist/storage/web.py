@@ -15,6 +15,7 @@ from fsspec.implementations.http import HTTPFileSystem
 from fsspec.spec import AbstractBufferedFile
 
 from dmapdist.errors import redact
+from dmapdist.storage.roots import ROOT, members
 
 _ZARR_ROOTS = ("zarr.json", ".zmetadata", ".zgroup", ".zarray")
 _PART, _BEYOND_THE_END = 206, 416
@@ -103,15 +104,17 @@ class WebFileSystem(HTTPFileSystem):
         return False
 
     async def _ls(self, url: str, detail: bool = True, **_: Any) -> list[Any]:
-        """From the server's page for a folder or, failing that, from a Zarr group's consolidated metadata."""
+        """From the server's page for a folder or, failing that, from a Zarr group's own metadata."""
         url, names = url.rstrip("/"), []
         with suppress(FileNotFoundError, PermissionError):
             links = await self._ls_real(url + "/", detail=False)
             names = [unquote(link.removeprefix(url + "/").removeprefix("./")) for link in links if "?" not in link]
         if not names:
-            root = (await self._json(f"{url}/zarr.json") or {}).get("consolidated_metadata")
-            members = (root or await self._json(f"{url}/.zmetadata") or {}).get("metadata", {})
-            names = [key + "/" if root else key for key in members]
+            root = await self._json(f"{url}/{ROOT}") or {}
+            arrays = members(root.get("attributes", {})) or (root.get("consolidated_metadata") or {}).get(
+                "metadata", {}
+            )
+            names = [f"{name}/" for name in arrays] or (await self._json(f"{url}/.zmetadata") or {}).get("metadata", [])
         if not names:
             raise FileNotFoundError(errno.ENOENT, "The server lists nothing", url)
         kinds = {name.partition("/")[0]: "directory" if "/" in name else "file" for name in sorted(names)}

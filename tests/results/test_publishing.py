@@ -5,7 +5,6 @@ import os
 import resource
 import signal
 import time
-import uuid
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 
@@ -23,14 +22,6 @@ from dmapdist.storage.locations import Location
 
 POINTS = box(400)
 OLD, NEW = {"n_modes": 2, "epsilon": 0.05}, {"n_modes": 3, "epsilon": 0.03}
-
-
-@pytest.fixture(params=["local", "s3"])
-def folder(request, tmp_path):
-    if request.param == "s3":
-        return Location.of(f"s3://bucket/{uuid.uuid4().hex}", request.getfixturevalue("s3"))
-    (tmp_path / "results").mkdir()
-    return Location.of(tmp_path / "results")
 
 
 @pytest.fixture

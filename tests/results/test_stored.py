@@ -4,14 +4,18 @@ Each file in ``stored/`` is a zipped result of ``FITS`` on ``POINTS``, made by t
 Never regenerate them: add files for a new format.
 """
 
+import shutil
 import zipfile
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
+import zarr
 from reference import check_against_dense, even_circle
 
 import dmapdist
+from dmapdist.cli import main
 
 POINTS = even_circle(80) * [1.5, 1.0]
 FITS = {
@@ -31,3 +35,33 @@ def test_format_1_opens_and_serves(tmp_path, name):
     np.testing.assert_allclose(dmapdist.transform(tmp_path, POINTS).eigenvector, result.eigenvector, atol=1e-3)
     if name != "adaptive":
         check_against_dense(result, POINTS)
+
+
+def test_format_1_stores_and_dated_folders_go_on_growing(tmp_path, monkeypatch):
+    """The archive has the first 60 rows as ingest, refresh and transform stored them, and ten biased ones."""
+    zipfile.ZipFile(Path(__file__).parent / "stored" / "format-1-growing.zip").extractall(tmp_path)
+    monkeypatch.chdir(tmp_path)
+    table = pd.DataFrame({"time": np.arange(80) * 0.5, "x": POINTS[:, 0], "y": POINTS[:, 1], "site": "north"})
+    table[60:].to_csv("more.csv", index=False)
+    assert main(["ingest", "more.csv", "points.zarr", "--append", "--trajectory", "none"]) == 0
+    assert main(["transform", "dated", "points.zarr", "moved.zarr", "--append"]) == 0
+    moved = dmapdist.open_result("moved.zarr")
+    np.testing.assert_allclose(moved.eigenvector[:60], dmapdist.open_result("dated").eigenvector, atol=1e-3)
+    np.testing.assert_array_equal(moved.time, table.time)
+    assert main(["refresh", "points.zarr", "dated", "--n-modes", "2", "--keep", "1"]) == 0
+    assert len(list(Path("dated").iterdir())) == 1
+    check_against_dense(dmapdist.open_result("dated"), POINTS)
+
+    Path("COLVAR").write_text("#! FIELDS time a m.bias\n0 0.5 1\n1 0.7 2\n")
+    assert main(["ingest", "COLVAR", "biased.zarr", "--kt", "2.5", "--append"]) == 0
+    assert dmapdist.open_points("biased.zarr").count == 12
+
+
+@pytest.mark.parametrize("name", FITS)
+def test_format_1_is_replaced_unless_it_has_gained_a_variable(tmp_path, name):
+    zipfile.ZipFile(Path(__file__).parent / "stored" / f"format-1-{name}.zip").extractall(tmp_path / "out")
+    zarr.create_array(tmp_path / "out/mine", data=np.ones(80), dimension_names=["sample"])
+    with pytest.raises(dmapdist.SettingsError, match="holds 'mine', which"):
+        dmapdist.diffusion_map(POINTS, n_modes=1, epsilon=0.1, output=tmp_path / "out", overwrite=True)
+    shutil.rmtree(tmp_path / "out/mine")
+    dmapdist.diffusion_map(POINTS, n_modes=1, epsilon=0.1, output=tmp_path / "out", overwrite=True)

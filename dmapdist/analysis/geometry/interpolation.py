@@ -26,9 +26,12 @@ from dmapdist.reopened.session import Client, Output, Session, in_session
 from dmapdist.reopened.smoothing import Smoothed
 from dmapdist.resources import Resources
 from dmapdist.results.schema import VARIABLES
-from dmapdist.results.stored import is_result, open_result
+from dmapdist.results.stored import is_result, open_result, same_labels
 from dmapdist.runtime.tables import Stored, Table, split_rows
 from dmapdist.storage.locations import Location
+
+_WRITTEN = ("eigenvector", "isolated", "mode")
+_ROWS_THAT_TELL_FITS = 16
 
 
 def transform(
@@ -69,10 +72,15 @@ def transform(
         attributes = {"fit": tokenize(fitted.eigenvalues.tolist(), fitted.epsilon, fitted.count)}
         earlier = None
         if session.destination:
+            # The same eigenvalues may come with other signs, or with modes that like= has turned.
+            attributes["modes"] = tokenize(fitted.result["eigenvector"][:_ROWS_THAT_TELL_FITS].values.tolist())
             if append and is_result(target := session.destination.target):
-                earlier = _earlier_rows(session, target, queries, attributes["fit"])
+                earlier = _earlier_rows(session, target, queries, attributes)
                 if len(earlier["isolated"]) == queries.frame.size:
-                    return earlier.set_coords(list(queries.frame.labels.keys() & earlier.keys()))
+                    labels = {str(name): label for name, label in earlier.variables.items() if name not in _WRITTEN}
+                    if same_labels(labels, queries.frame.labels):
+                        return earlier.set_coords(list(labels))
+                    earlier = None
             attributes["input_fingerprint"] = _fingerprint(session, queries, queries.frame.size)
         specs = {
             "eigenvector": Spec(VARIABLES["eigenvector"].long_name, {"mode": fitted.n_modes}),
@@ -143,9 +151,9 @@ def extend(
     return in_session(work, fitted, client, resources, output, overwrite)
 
 
-def _earlier_rows(session: Session, target: Location, queries: Queries, fit: str) -> xr.Dataset:
+def _earlier_rows(session: Session, target: Location, queries: Queries, fit: dict[str, str]) -> xr.Dataset:
     earlier = open_result(target.url, storage_options=target.options)
-    if earlier.attrs.get("fit") != fit:
+    if "fit" not in earlier.attrs or any(earlier.attrs.get(name, token) != token for name, token in fit.items()):
         raise InputError(f"Cannot append to {target}: it is not a transform by this fit. Overwrite it instead.")
     done = len(earlier["isolated"])
     if done > queries.frame.size or _fingerprint(session, queries, done) != earlier.attrs["input_fingerprint"]:

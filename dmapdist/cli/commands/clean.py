@@ -4,7 +4,7 @@ import argparse
 import tempfile
 from typing import Any
 
-from dmapdist.errors import BusyError, InputError
+from dmapdist.errors import BusyError, InputError, SettingsError
 
 
 def register(commands: Any) -> None:
@@ -27,6 +27,7 @@ def execute(options: argparse.Namespace) -> None:
     from dmapdist.results.cleaning import find_workspaces, remove_workspace
     from dmapdist.storage.locations import Location
     from dmapdist.storage.lock import holder
+    from dmapdist.storage.workspace import check_workspace
 
     places = [Location.of(place) for place in options.places]
     for place in places:
@@ -36,9 +37,11 @@ def execute(options: argparse.Namespace) -> None:
         job = read_job(options.config)
         addresses = filter(None, [job.output, job.resources.get("scratch")])
         places += [Location.of(address, job.resources.get("storage_options")) for address in addresses]
+    refusals = []
     for place in places or [Location.of("."), Location.of(tempfile.gettempdir())]:
         for folder in find_workspaces(place):
             try:
+                check_workspace(folder)
                 if run := holder(folder):
                     print(f"in use by {run}: {folder}")
                 elif options.dry_run:
@@ -46,5 +49,8 @@ def execute(options: argparse.Namespace) -> None:
                 else:
                     remove_workspace(folder)
                     print(f"removed: {folder}")
-            except (BusyError, PermissionError) as error:
+            except (BusyError, PermissionError, SettingsError) as error:
                 print(f"left: {error}")
+                refusals += [] if isinstance(error, BusyError) else [error]
+    if refusals and places:  # the temporary folder is expected to hold other people's
+        raise refusals[0]
