@@ -51,6 +51,11 @@ def ingest(source: Any, output: str | os.PathLike[str], *, append: bool = False,
         refusal = SettingsError(f"{target} exists. Pass --append to add to it.")
         if existed and not append and killed_at != 0:
             raise refusal
+        if existed and append and ("centers" in reading or "umbrella_block" in arrays):
+            raise SettingsError(
+                "Umbrella windows are weighted together. "
+                "Ingest them all at once, or ingest without --kt and give --centers to the fit."
+            )
         points = open_points(source, **reading)
         if points.pending:
             raise SettingsError("ingest stores data as it is read, and this input needs preparing. Fit it directly.")

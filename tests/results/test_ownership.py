@@ -131,7 +131,7 @@ def test_refresh_of_a_field_is_unchanged_until_it_is(here, capsys, calendar):
     field = xr.DataArray(np.tile(POINTS[:, :, None], 2), {"time": time, "lat": [0.0, 9.0], "lon": [0.0, 5.0]}, name="t")
     for dates, status in ((time, "done"), (time, "unchanged"), (time.shift(1, "D"), "done")):
         field.assign_coords(time=dates).to_zarr("f.zarr", mode="w", consolidated=False)
-        main(["refresh", "f.zarr", "out", *QUICK, "--pca", "2", "--delays", "1", "--json"])
+        main(["refresh", "f.zarr", "out", *QUICK, "--epsilon", "2", "--pca", "2", "--delays", "1", "--json"])
         summary = json.loads(capsys.readouterr().out)
         assert summary["status"] == status, summary
 
