@@ -3,6 +3,7 @@
 import json
 import os
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -11,9 +12,9 @@ import zarr
 
 from dmapdist.arrays import Array, check_finite
 from dmapdist.errors import InputError, SettingsError
-from dmapdist.inputs.collecting import FILE
 from dmapdist.inputs.matching import listed, match_features, read_as
 from dmapdist.inputs.points import Points
+from dmapdist.inputs.samples import FILE, INPUT_ROW
 from dmapdist.inputs.sources import open_points
 from dmapdist.inputs.views import View
 from dmapdist.progress import log
@@ -57,8 +58,9 @@ def ingest(source: Any, output: str | os.PathLike[str], *, append: bool = False,
                 "Ingest them all at once, or ingest without --kt and give --centers to the fit."
             )
         points = open_points(source, **reading)
-        if points.pending:
+        if points.recipe.steps:
             raise SettingsError("ingest stores data as it is read, and this input needs preparing. Fit it directly.")
+        points = replace(points, recipe=replace(points.recipe, shares=None))  # the fit weighs several variables
         columns = _columns(_conform(points, target) if existed else points, weights_name, reading)
         if killed_at is not None and killed_at + points.count == before and _holds(arrays, columns, killed_at):
             log.info("ingest: a run that was cut short has already added these rows")
@@ -84,7 +86,7 @@ def _conform(points: Points, target: Location) -> Points:
 
 
 def _columns(points: Points, weights_name: str, reading: dict[str, Any]) -> dict[str, xr.Variable | Any]:
-    labels = dict(points.sample_labels)
+    labels = {name: label for name, label in points.sample_labels.items() if name != INPUT_ROW}
     for role in ("time", "trajectory"):
         if reading.get(role):
             labels[role] = labels[reading[role]]
