@@ -71,7 +71,6 @@ class Checkpoints:
 
     def begin_round(self, fitting: "Fitting", layout: Layout, strays: "Strays") -> None:
         """Follow the solves on this layout. The first round at the saved ε gets the saved strays and iterates."""
-        fitting.runner.begin_iterating()
         self._scratch, self._pieces, self._strays = fitting.scratch, fitting.pieces, strays
         if layout is not self.layout:
             self.layout, self._starts, self._unsaved, self._saved, self._first_step = layout, {}, {}, {}, None

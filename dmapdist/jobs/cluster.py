@@ -4,7 +4,7 @@ import logging
 import os
 import ssl
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,6 +17,7 @@ from dmapdist.resources import Resources
 from dmapdist.storage.locations import Location
 
 TLS_FILES = ("tls_ca_file", "tls_cert", "tls_key")
+_LEAVING_SECONDS = 3
 
 
 @dataclass(frozen=True)
@@ -57,7 +58,9 @@ def open_client(resources: Resources, **cluster: Any) -> Iterator[Client | None]
     options = ClusterOptions(**cluster)
     with ExitStack() as stack:
         if options.scheduler is not None:
-            yield stack.enter_context(_connect(options, timeout=min(max(resources.worker_timeout, 2), 30)))
+            client = _connect(options, timeout=min(max(resources.worker_timeout, 2), 30))
+            stack.callback(_leave, client)
+            yield client
         elif options.workers is None:
             yield None
         elif options.slurm is None:
@@ -89,6 +92,12 @@ def _connect(options: ClusterOptions, timeout: float) -> Client:
         raise SettingsError(f"{address} is not a scheduler address: {error}") from error
     except OSError as error:
         raise TransientError(f"Cannot reach the scheduler at {address}.") from error
+
+
+def _leave(client: Client) -> None:
+    """A frozen scheduler would hold this up for a minute, and then raise."""
+    with suppress(TimeoutError):
+        client.close(timeout=_LEAVING_SECONDS)
 
 
 def _slurm_cluster(arguments: dict[str, Any]) -> Any:

@@ -8,7 +8,7 @@ import distributed
 from threadpoolctl import ThreadpoolController
 
 from dmapdist.resources import Resources
-from dmapdist.runtime.cluster import Cluster
+from dmapdist.runtime.cluster.runner import Cluster
 from dmapdist.runtime.runner import Runner
 from dmapdist.runtime.threads import Threads
 
@@ -25,6 +25,8 @@ def open_runner(client: distributed.Client | None, resources: Resources) -> Iter
         except BaseException:
             cluster.settle()
             raise
+        finally:
+            cluster.close()
         return
     # Dask supplies the threads; BLAS adding its own would oversubscribe the cores.
     with _libraries().limit(limits=1, user_api="blas"):

@@ -24,7 +24,7 @@ class Partitioned:
 
     def map(self, function: Callable[..., Any], *arguments: Any) -> Parts:
         calls = [[_part(argument, number) for argument in arguments] for number in range(self.count)]
-        return Parts(self.runner.map(function, calls))
+        return Parts(self.runner.hold(function, calls))
 
     def collect(self, function: Callable[..., Any], *arguments: Any) -> list[Any]:
         return self.runner.gather(self.map(function, *arguments).handles)

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 from dmapdist.progress import Stage
 
 Handle = Any
-"""A task's result where it was computed: the value itself on threads, a future on a cluster."""
+"""A task's result where it was computed: on threads, the value itself."""
 
 
 Result = TypeVar("Result")
@@ -17,7 +17,7 @@ class Runner(ABC):
     """The defaults are for workers that see what the caller sees, and are never lost."""
 
     workers: int
-    """Processes that hold data."""
+    """Processes that hold data. One with the threads and memory of several others counts as that many."""
     threads: int
     """Tasks that can run at once, in all."""
     memory: int
@@ -49,6 +49,10 @@ class Runner(ABC):
     def compute(self, collection: Any) -> None:
         """Compute a Dask collection for its side effects."""
 
+    def hold(self, function: Callable[..., Any], calls: Sequence[Sequence[Any]]) -> list[Handle]:
+        """``map``, for results on which many more calls will build. They may not start before the next ``gather``."""
+        return self.map(function, calls)
+
     def task(self, function: Callable[..., Any], *arguments: Any) -> Handle:
         """Start one task, at the first home."""
         return self.map(function, [arguments])[0]
@@ -64,8 +68,8 @@ class Runner(ABC):
         """Run ``action``, and again with new workers and no older handles where Dask cannot make up for a loss."""
         return action()
 
-    def begin_iterating(self) -> None:
-        """Say that the action is building a long chain of tasks, which it would rather restart than have replayed."""
+    def expect(self, seconds: float) -> None:
+        """Say how much work is ahead, in seconds on one core, so that a cluster which adapts can grow to suit it."""
         return None
 
     def note_progress(self) -> None:

@@ -7,14 +7,12 @@ import time
 import pytest
 import xarray as xr
 import zarr
-from distributed import Client
 from faults import assert_same_answer, at_step, wait_until
 from reference import box
 
-from dmapdist import Resources, SettingsError, TransientError, diffusion_map, open_points
+from dmapdist import Resources, SettingsError, TransientError, __version__, diffusion_map, open_points
 from dmapdist.fit import checkpoints
-from dmapdist.jobs.cluster import local_cluster
-from dmapdist.runtime import cluster as cluster_module
+from dmapdist.operators.blocks import Blocks
 
 POINTS = box(2000)
 SETTINGS = {"n_modes": 3, "epsilon": 0.01, "method": "blocks"}
@@ -28,35 +26,23 @@ def expected():
     return diffusion_map(POINTS, **SETTINGS)
 
 
-@pytest.fixture(scope="module")
-def own_cluster():
-    with local_cluster(2, "2GB") as cluster, Client(cluster, set_as_default=False) as client:
-        yield client
-
-
-@pytest.fixture
-def victims(own_cluster, partitions, monkeypatch):
-    """A client of two workers that may be killed. Their nannies start new ones."""
-    partitions(2)
-    monkeypatch.setattr(checkpoints, "SHARE_OF_RUN", 1e9)
-    monkeypatch.setattr(cluster_module, "_POLL_SECONDS", 0.05)
-    own_cluster.cluster.scale(2)
-    own_cluster.wait_for_workers(2)
-    return own_cluster
-
-
 def kill_one(client):
     address, pid = min(client.run(os.getpid).items())
     os.kill(pid, signal.SIGKILL)
     wait_until(lambda: address not in client.nthreads())
 
 
-def products_by_worker(client):
-    return client.run(lambda dask_worker: sum("apply_panel" in str(entry[0]) for entry in dask_worker.state.log))
+@pytest.fixture
+def hosts(monkeypatch):
+    """For each product, the workers that held its partitions."""
+    found, product = [], Blocks.__call__
 
+    def noting(self, block):
+        found.append(set(self.space.collect(os.getpid)))
+        return product(self, block)
 
-def holds_nothing(client):
-    return not client.run_on_scheduler(lambda dask_scheduler: len(dask_scheduler.tasks))
+    monkeypatch.setattr(Blocks, "__call__", noting)
+    return found
 
 
 @pytest.mark.parametrize("step", ["sort: done", "lanczos: done"])
@@ -67,9 +53,7 @@ def test_killed_worker_costs_only_time(victims, tmp_path, expected, step):
     assert os.listdir(tmp_path) == ["out.zarr"]
 
 
-def test_goes_on_from_a_checkpoint_and_spreads_to_a_new_worker(victims, expected, monkeypatch):
-    before = set(victims.nthreads())
-
+def test_goes_on_from_a_checkpoint_and_spreads_to_a_new_worker(victims, expected, monkeypatch, hosts, wait_until_clean):
     def shrink():
         victims.cluster.scale(1)
         wait_until(lambda: len(victims.nthreads()) == 1)
@@ -84,16 +68,14 @@ def test_goes_on_from_a_checkpoint_and_spreads_to_a_new_worker(victims, expected
     resumes = [line.split()[-1] for line in lines if line.startswith("checkpoint: resuming")]
     assert resumes == ["sinkhorn", "lanczos"]
     assert_same_answer(result, expected)
-    (newcomer,) = set(victims.nthreads()) - before
-    assert products_by_worker(victims)[newcomer] > 0
-    wait_until(lambda: holds_nothing(victims))
+    assert hosts[0] != hosts[-1] == set(victims.run(os.getpid).values())
+    wait_until_clean(victims)
 
 
-def test_keeps_to_max_workers(victims, expected):
-    before = products_by_worker(victims)
+def test_keeps_to_max_workers(victims, expected, hosts):
     result = diffusion_map(POINTS, **SETTINGS, client=victims, resources=Resources(max_workers=1))
     assert_same_answer(result, expected)
-    assert sum(count > before[address] for address, count in products_by_worker(victims).items()) == 1
+    assert len(set.union(*hosts)) == 1
 
 
 def test_other_version_is_reported_at_the_start(victims):
@@ -108,7 +90,7 @@ def test_other_version_is_reported_at_the_start(victims):
         with pytest.raises(SettingsError, match=r"has dmapdist 0\.0\.0"):
             diffusion_map(POINTS, client=victims)
     finally:
-        victims.run(set_version, cluster_module.__version__, workers=odd)
+        victims.run(set_version, __version__, workers=odd)
 
 
 @needs_proc
@@ -132,7 +114,7 @@ def test_unshared_netcdf_file_is_reported_at_the_start(victims, tmp_path, monkey
         diffusion_map("/proc/self/cwd/in.nc", client=victims)
 
 
-def test_no_workers_is_a_clear_error_that_keeps_the_checkpoint(victims, tmp_path, expected):
+def test_no_workers_is_a_clear_error_that_keeps_the_checkpoint(victims, tmp_path, expected, wait_until_clean):
     def remove_all():
         victims.cluster.scale(0)
         wait_until(lambda: not victims.nthreads())
@@ -141,7 +123,7 @@ def test_no_workers_is_a_clear_error_that_keeps_the_checkpoint(victims, tmp_path
     with at_step("lanczos: product 2", remove_all), pytest.raises(TransientError, match=r"no workers for 0\.5 s"):
         diffusion_map(POINTS, **SETTINGS, client=victims, output=tmp_path / "out.zarr", resources=resources)
     assert time.monotonic() - started < 60
-    wait_until(lambda: holds_nothing(victims))
+    wait_until_clean(victims)
     result = diffusion_map(POINTS, **SETTINGS, output=tmp_path / "out.zarr")
     assert result.attrs["resumed_from"] == "lanczos"
     assert_same_answer(result, expected)

@@ -90,6 +90,7 @@ def _solve_and_deliver(fitting: Fitting, choice: Choice, deliver: Callable[[Fitt
     while True:
         plan = make_plan(fitting, choice, accuracy)
         log.info("method: %s (%s)", plan.chosen.method, plan.method_reason)
+        fitting.runner.expect(plan.chosen.work)
         try:
             weighted = fitting
             if choice.epsilon and may_change_kernel(fitting):

@@ -1,0 +1,265 @@
+"""A worker's part in a crew: hold values, run each call once its inputs are here, and send results to peers.
+
+Calls run on the worker's own threads, in turn with everyone's tasks. None ever waits there, so jobs cannot deadlock.
+"""
+
+import asyncio
+import pickle
+import threading
+import time
+from collections import Counter, defaultdict, deque
+from dataclasses import dataclass
+from typing import Any
+
+import distributed
+from distributed.comm import Comm, connect
+from distributed.core import Status
+
+from dmapdist.runtime.cluster import messages
+from dmapdist.runtime.cluster.messages import FREE, REPORT, RUN, SEND, Failure, Frames, LinkBroken, Round
+from dmapdist.runtime.cluster.store import Store
+
+_POLL_SECONDS = 0.25
+# How long a member keeps a thread while it has calls ready, before others' tasks get a turn.
+_TURN_SECONDS = 0.1
+# A task that has not reached its worker by then never will.
+_ARRIVAL_SECONDS = 30.0
+
+
+def serve(name: str, addresses: list[str], budget: float) -> None:
+    """The task that keeps a member alive, until the client releases it or dies.
+
+    It takes no thread from the worker, and an adaptive cluster does not retire a worker that has such a task.
+    """
+    worker = distributed.get_worker()
+    task, member = worker.state.tasks[worker.get_current_task()], Member(worker, name, addresses, budget)
+    distributed.secede()
+    worker.handlers[name] = member.handle
+    try:
+        while task.state in ("executing", "long-running") and worker.status not in (Status.closing, Status.closed):
+            time.sleep(_POLL_SECONDS)
+            member.store.make_room()
+    finally:
+        del worker.handlers[name]
+        member.close()
+
+
+async def await_start(name: str, keys: list[str], dask_worker: distributed.Worker) -> None:
+    """Until the member is there, or its task, which has one of these keys, has come and gone."""
+    started = time.monotonic()
+    while name not in dask_worker.handlers:
+        waited = time.monotonic() - started
+        if waited > _ARRIVAL_SECONDS and not any(key in dask_worker.state.tasks for key in keys):
+            return
+        await asyncio.sleep(min(0.005 + waited / 10, _POLL_SECONDS))
+
+
+def hand_over(name: str, key: int, value: Any) -> None:
+    """A task that gives the member the result of another task."""
+    handler: Any = distributed.get_worker().handlers[name]
+    handler.__self__.accept(key, value)
+
+
+@dataclass(slots=True)
+class _Job:
+    order: tuple
+    inputs: list[int]
+    missing: int = 0
+
+
+class Member:
+    def __init__(self, worker: distributed.Worker, name: str, addresses: list[str], budget: float) -> None:
+        self.store = Store(worker, name, budget)
+        self._worker, self._name, self._addresses = worker, name, addresses
+        self._loop: asyncio.AbstractEventLoop = worker.loop.asyncio_loop  # type: ignore[attr-defined]
+        self._lock = threading.Condition()
+        self._here: set[int] = set()
+        self._freed: set[int] = set()
+        self._uses: Counter[int] = Counter()
+        self._waiting: dict[int, list[_Job]] = defaultdict(list)
+        self._ready: list[_Job] = []
+        """A stack, so that a partition goes as far as it can while it is in memory."""
+        self._unfinished = self._turns = self._running = 0
+        self._reports: dict[int, Any] = {}
+        self._outboxes: dict[int, deque[tuple[int, Frames]]] = defaultdict(deque)
+        self._broken: str | None = None
+        # The rest belongs to the event loop.
+        self._changed = asyncio.Event()
+        self._links: dict[int, Comm] = {}
+        self._senders: set[asyncio.Task] = set()
+
+    async def handle(self, comm: Comm, orders: Round | None = None, peer: str | None = None) -> Any:
+        """A round, answered with reports or with why it failed; a peer's stream of values; or only a greeting."""
+        if peer:
+            return await self._receive(comm, peer)
+        if not orders:
+            return self._name
+        try:
+            others = messages.pass_on(list(orders[1:]), messages.FAN_OUT, self._ask)
+            reports, own = await asyncio.gather(others, self._carry_out(orders[0][1]))
+        except LinkBroken as error:
+            return str(error)
+        return messages.on_wire([(orders[0][0], own), *reports])
+
+    def accept(self, key: int, value: Any) -> None:
+        self.store.put(key, value)
+        with self._lock:
+            self._here.add(key)
+            jobs = self._waiting.pop(key, [])
+            for job in jobs:
+                job.missing -= 1
+            self._schedule([job for job in jobs if not job.missing])
+
+    def close(self) -> None:
+        """Waits for the calls that are running, which may be writing to scratch space."""
+        self._break("a worker has left the job")
+        with self._lock:
+            self._lock.wait_for(lambda: not self._running)
+        self.store.close()
+        if not self._loop.is_closed():
+            self._loop.call_soon_threadsafe(self._hang_up)
+
+    async def _ask(self, rank: int, orders: Round) -> Any:
+        return await getattr(self._worker.rpc(self._addresses[rank]), self._name)(orders=orders)
+
+    async def _carry_out(self, frames: Frames) -> Frames:
+        orders = messages.unpack(frames)
+        jobs = [_Job(order, order[3] if order[0] == RUN else [order[1]]) for order in orders if order[0] != FREE]
+        freed = [order[1] for order in orders if order[0] == FREE]
+        with self._lock:
+            for job in jobs:
+                for key in job.inputs:
+                    self._uses[key] += 1
+                    if key not in self._here:
+                        self._waiting[key].append(job)
+                        job.missing += 1
+            self._freed.update(freed)
+            self._unfinished += len(jobs)
+            self.store.drop(self._unused(freed))
+            self._schedule([job for job in jobs if not job.missing])
+        while self._unfinished and not self._broken:
+            await self._changed.wait()
+            self._changed.clear()
+        if self._broken:
+            raise LinkBroken(self._broken)
+        reports, self._reports = self._reports, {}
+        return messages.pack(reports)
+
+    def _unused(self, keys: list[int]) -> list[int]:
+        """Forget those that the client has let go and that no call here still needs."""
+        unused = [key for key in keys if key in self._freed and key in self._here and not self._uses[key]]
+        for key in unused:
+            self._freed.remove(key)
+            self._here.remove(key)
+            del self._uses[key]
+        return unused
+
+    def _schedule(self, jobs: list[_Job]) -> None:
+        """In the client's order, but sends first, since a peer is waiting for them."""
+        self._ready += sorted(jobs, key=lambda job: job.order[0] == RUN)[::-1]
+        while not self._broken and self._turns < min(self._worker.state.nthreads, self._running + len(self._ready)):
+            self._turns += 1
+            self._worker.executor.submit(self._take_turn)
+
+    def _take_turn(self) -> None:
+        deadline = time.monotonic() + _TURN_SECONDS
+        while True:
+            with self._lock:
+                is_over = time.monotonic() > deadline and self._ready and self._ready[-1].order[0] == RUN
+                if self._broken or not self._ready or is_over:
+                    self._turns -= 1
+                    return self._schedule([])
+                job = self._ready.pop()
+                self._running += 1
+            try:
+                self._do(job)
+            except Exception as error:  # such as a spill file that cannot be read
+                self._break(f"{self._worker.address} failed with {error!r}")
+            with self._lock:
+                self._running -= 1
+                self._uses.subtract(job.inputs)
+                unused = self._unused([*job.inputs, job.order[1]] if job.order[0] == RUN else job.inputs)
+                self._lock.notify_all()
+            self.store.drop(unused)
+            if job.order[0] != SEND:
+                self._finish(1)
+
+    def _do(self, job: _Job) -> None:
+        self.store.make_room()
+        kind, key, values = job.order[0], job.order[1], self.store.get(job.inputs)
+        if kind == RUN:
+            self.accept(key, _call(job.order[2], values))
+        elif kind == REPORT:
+            self._reports[key] = values[key]
+        else:
+            frames, rank = messages.pack(values[key]), job.order[2]
+            with self._lock:
+                self._outboxes[rank].append((key, frames))
+                if len(self._outboxes[rank]) == 1:
+                    self._loop.call_soon_threadsafe(self._start_sending, rank)
+
+    def _finish(self, count: int) -> None:
+        with self._lock:
+            self._unfinished -= count
+            if not self._unfinished:
+                self._loop.call_soon_threadsafe(self._changed.set)
+
+    def _break(self, reason: str) -> None:
+        self._broken = self._broken or reason
+        if not self._loop.is_closed():
+            self._loop.call_soon_threadsafe(self._changed.set)
+
+    def _start_sending(self, rank: int) -> None:
+        self._senders.add(sender := asyncio.create_task(self._send(rank)))
+        sender.add_done_callback(self._senders.discard)
+
+    async def _send(self, rank: int) -> None:
+        """Values stay in the outbox until they are written, so each peer has one sender at a time."""
+        outbox, address = self._outboxes[rank], self._addresses[rank]
+        try:
+            if rank not in self._links:
+                self._links[rank] = await connect(address, **self._worker.connection_args)
+                await self._links[rank].write({"op": self._name, "peer": self._worker.address, "reply": False})
+            while True:
+                with self._lock:
+                    values = list(outbox)
+                await self._links[rank].write(messages.on_wire(values))
+                with self._lock:
+                    for _ in values:
+                        outbox.popleft()
+                    self._finish(len(values))
+                    if not outbox:
+                        return
+        except Exception as error:
+            self._break(f"{self._worker.address} cannot send to {address} ({error})")
+
+    async def _receive(self, comm: Comm, peer: str) -> None:
+        try:
+            while not self._broken:
+                await self._accept_message(comm)
+        except Exception as error:
+            self._break(f"{self._worker.address} lost its connection from {peer} ({type(error).__name__})")
+        comm.abort()
+
+    async def _accept_message(self, comm: Comm) -> None:
+        for key, frames in await comm.read():
+            self.accept(key, messages.unpack(frames))
+
+    def _hang_up(self) -> None:
+        for sender in self._senders:
+            sender.cancel()
+        for link in self._links.values():
+            link.abort()
+
+
+def _call(call: bytes, values: dict[int, Any]) -> Any:
+    if failed := [value for value in values.values() if isinstance(value, Failure)]:
+        return failed[0]
+    token = messages.inputs.set(values)
+    try:
+        function, arguments = pickle.loads(call)
+        return function(*arguments)
+    except BaseException as error:
+        return Failure.of(error)
+    finally:
+        messages.inputs.reset(token)
