@@ -52,7 +52,7 @@ class BandwidthError(InputError):
 
 
 class ResourceError(DmapError):
-    """The job does not fit its memory budget."""
+    """The job does not fit its memory budget, or the memory that there is."""
 
 
 class ConvergenceError(DmapError):
@@ -96,8 +96,18 @@ def exit_code(error: BaseException) -> int:
     return SettingsError.exit_code if type(error).__name__ == "NoCredentialsError" else BUG
 
 
+def out_of_memory(error: MemoryError) -> ResourceError:
+    return ResourceError(
+        f"Ran out of memory{f' ({error})' if str(error) else ''}. Set memory_limit (--memory-limit) to what is free, "
+        "so that the job plans for it, and give an output. Or use fewer threads (--max-workers), fewer modes, or "
+        "smaller chunks of input, as dmapdist ingest writes."
+    )
+
+
 def describe(error: BaseException) -> dict[str, str | int]:
     """The summary of a job that failed."""
+    if isinstance(error, MemoryError):
+        error = out_of_memory(error)
     message = str(error) or ("Interrupted." if isinstance(error, KeyboardInterrupt) else repr(error))
     message = redact(message)
     return {"status": "failed", "exit_code": exit_code(error), "error_type": type(error).__name__, "error": message}
