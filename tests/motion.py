@@ -33,3 +33,24 @@ def hopping(rng, energy, runs, length, step=0.01):
     for row in range(1, length):
         sites[row] = (rng.random((runs, 1)) < thresholds[sites[row - 1]]).argmax(axis=1)
     return x[sites.T] + rng.uniform(-dx / 2, dx / 2, (runs, length)), step
+
+
+def peptide(dihedrals, step=1.0):
+    """An MDTraj trajectory of a glycine backbone, whose dihedrals ψ, ω, φ, ψ, … in each frame are given."""
+    import mdtraj
+
+    topology = mdtraj.Topology()
+    chain = topology.add_chain()
+    for number in range(1, dihedrals.shape[1] // 3 + 2):
+        residue = topology.add_residue("GLY", chain, number)
+        for name in ("N", "CA", "C"):
+            topology.add_atom(name, mdtraj.element.get_by_symbol(name[0]), residue)
+    topology.create_standard_bonds()
+    atoms = [np.tile(place, (len(dihedrals), 1)) for place in ([-0.05, 0.14, 0], [0.0, 0, 0], [0.15, 0, 0])]
+    for angle in dihedrals.T[:, :, None]:
+        along, normal = atoms[-1] - atoms[-2], np.cross(atoms[-2] - atoms[-3], atoms[-1] - atoms[-2])
+        along, normal = (vector / np.linalg.norm(vector, axis=1, keepdims=True) for vector in (along, normal))
+        atoms.append(
+            atoms[-1] + 0.05 * along + 0.14 * (np.cos(angle) * np.cross(normal, along) + np.sin(angle) * normal)
+        )
+    return mdtraj.Trajectory(np.stack(atoms, axis=1), topology, step * np.arange(len(dihedrals)))

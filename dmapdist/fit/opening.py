@@ -11,6 +11,7 @@ import numpy as np
 from scipy.sparse import csr_array
 
 from dmapdist.errors import InputError, SettingsError
+from dmapdist.fit.costly import resolve_once
 from dmapdist.fit.fitting import Fitting
 from dmapdist.fit.like.reference import Reference, open_reference
 from dmapdist.fit.methods.running import choose_rider
@@ -60,7 +61,7 @@ def open_fitting(
     scratch_bytes = points.count * 8 * (2 * points.features + settings.n_modes + 8)
     with open_runner(client, resources) as runner, open_scratch(runner, resources, workspace, scratch_bytes) as scratch:
         require_readable(runner, points)
-        labelled = runner.survive(lambda: points.resolved(runner.run))
+        labelled = runner.survive(partial(resolve_once, points, runner, scratch))
         if settings.kernel_object.metric == "cosine":
             labelled = with_unit_length(labelled)
         if settings.period is not None and labelled.recipe.projects and not _is_declared(settings, labelled):

@@ -1,4 +1,4 @@
-"""Sample weights from their logarithms or from a bias, and feature weights."""
+"""Sample weights from their logarithms or from a bias."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -6,15 +6,13 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-import pandas as pd
-import xarray as xr
 
 from dmapdist.arrays import Array
 from dmapdist.errors import InputError, SettingsError
 from dmapdist.inputs.biases import umbrella
 from dmapdist.inputs.biases.coverage import require_one_ensemble
 from dmapdist.inputs.formats.request import Opened
-from dmapdist.inputs.matching import find_features, listed
+from dmapdist.inputs.matching import listed
 from dmapdist.inputs.points import Points
 from dmapdist.inputs.views import in_steps, map_rows
 
@@ -55,33 +53,6 @@ def from_bias(points: Points, kt: float) -> Points:
     weights = from_logarithms(points, kt).weights
     total, squares = np.sum([(block.sum(), block @ block) for block in in_steps(weights)], axis=0)
     return replace(points, weights=map_rows(weights, partial(np.multiply, total / squares)))
-
-
-def feature_scale(points: Points, weights: Any) -> Array:
-    """The factor for each feature that gives its squared differences these weights."""
-    grid, labels = points.recipe.grid, points.feature_labels
-    if isinstance(weights, str):  # "coslat": a name in the source has been looked up already
-        latitude = next((labels[name] for name in labels if name.lower() in ("lat", "latitude", "nav_lat")), None)
-        if latitude is None:
-            raise InputError("feature_weights='coslat' needs a coordinate called lat or latitude, in degrees.")
-        weights = np.maximum(np.cos(np.radians(latitude.values.astype(np.float64))), 0)
-    elif grid is not None and isinstance(weights, xr.DataArray):
-        weights = grid.per_feature(weights, "The feature weights")
-    elif grid is not None and np.shape(weights) == grid.shape:
-        weights = np.ravel(weights)[grid.cells]
-    elif isinstance(weights, dict | pd.Series) or (isinstance(weights, xr.DataArray) and weights.ndim == 1):
-        labelled = not isinstance(weights, xr.DataArray) or weights.dims[0] in weights.coords
-        weights = weights.to_series() if isinstance(weights, xr.DataArray) else pd.Series(weights)
-        if labelled and points.recipe.names is not None:
-            weights = weights.iloc[find_features(weights.index.to_numpy(), points.recipe.names, "feature_weights")]
-    weights = np.asarray(weights)
-    if weights.shape != (points.features,):
-        raise SettingsError(
-            f"There are {points.features:,} features, but their weights have the shape {weights.shape}."
-        )
-    if weights.dtype.kind not in "biuf" or not (np.isfinite(weights) & (weights >= 0)).all():
-        raise SettingsError("Feature weights must be finite numbers, and not negative.")
-    return np.sqrt(weights.astype(np.float64))
 
 
 def _exponential(largest: float, divisor: float, logarithms: Array) -> Array:
