@@ -6,6 +6,7 @@ Umbrella windows are not a series: there a block is the same part of every windo
 the windows' weights.
 """
 
+import json
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -101,7 +102,7 @@ def _sum_by_block(
 
 
 def _window_sums(session: Session, terms: Callable[..., Array], tables: tuple[Table, ...], width: int) -> BlockSums:
-    factors = np.exp(-np.reshape(session.fitted.result[BLOCK_LABEL].attrs["shifts"], (-1, BLOCKS)))
+    factors = np.exp(-np.array(json.loads(session.fitted.result[BLOCK_LABEL].attrs["shifts"])))
     sums = session.total(partial(_sum_by_window, terms, factors), session.table(BLOCK_LABEL), *tables, width=width)
     return BlockSums(sums[0], sums[1:] * (BLOCKS / (BLOCKS - 1)))
 

@@ -109,7 +109,10 @@ def test_commands_and_job_files(chain, top, tmp_path):
     assert main(["ingest", first, store, "--topology", top]) == 0
     assert main(["ingest", second, store, "--topology", top, "--append"]) == 0
     np.testing.assert_array_equal(rows(open_points(store)), expected)
-    assert main(["run", first, output, "--topology", top, "--features", "dihedrals", "--n-modes", "2"]) == 0
+    (tmp_path / "job.toml").write_text(
+        'input = "a.dcd"\noutput = "out.zarr"\n[points]\ntopology = "top.pdb"\nfeatures = "dihedrals"\n'
+    )
+    assert main(["run", "--config", str(tmp_path / "job.toml"), "--n-modes", "2"]) == 0
     assert open_result(output).attrs["period"] == [2 * np.pi] * 6
     assert main(["transform", output, second, str(tmp_path / "new.zarr")]) == 0
 

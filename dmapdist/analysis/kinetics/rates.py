@@ -74,7 +74,7 @@ def transition_rate(
         flux, _, jumps, squares = sums.whole
         if diffusion:
             speed = 2 * diffusion / fitted.epsilon
-            rate, error = sums.jackknife(lambda found: speed * found[0] / found[1])
+            rate, error = map(float, sums.jackknife(lambda found: speed * found[0] / found[1]))
             doubts = {
                 "a few samples carry all the flux": flux**2 <= _FEWEST_CARRIERS * squares,
                 "the kernel is too wide for the barrier": jumps > _LARGEST_JUMP * flux,
@@ -115,7 +115,7 @@ def _check_clock(fitted: Fitted, lag: int | None, diffusion: float | None) -> No
             f"The steps of the {fitted.kernel} kernel have no length, so diffusion= cannot time them. "
             "Fit with kernel='gaussian'."
         )
-    if recipe.standardize or recipe.delays or recipe.unit_length:
+    if recipe.standardize or recipe.delays or recipe.unit_length or any(step.NAME == "tica" for step in recipe.steps):
         raise SettingsError(
             "diffusion= needs points in the input's own units, and these were rescaled or delayed. Where the features "
             "have different diffusion constants, fit with their inverses as feature_weights and give diffusion=1."

@@ -1,5 +1,6 @@
 """Weights for umbrella windows: runs under the restraints ½ κ (x − center)²."""
 
+import json
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import partial
@@ -21,7 +22,7 @@ from dmapdist.inputs.views import in_steps, join_rows, spool, take_columns
 BLOCKS = 32
 """Of time, for standard errors, which are then themselves known to an eighth."""
 BLOCK_LABEL = "umbrella_block"
-"""Each sample's window × BLOCKS + its block of time. The attribute ``shifts`` is ``shifts_without_blocks``, flat."""
+"""Each sample's window × BLOCKS + its block of time. The attribute ``shifts`` is ``shifts_without_blocks`` as JSON."""
 _LARGEST_MISMATCH = 0.05
 """In kT, between a recorded bias and the restraint, which is typically 0.5. Rounded text stays below it."""
 
@@ -74,7 +75,7 @@ def weigh_windows(runs: list[Opened], kt: float, options: Mapping[str, Any]) -> 
         )
     free, hessian = solve(windows)
     shifts = shifts_without_blocks(windows, free, hessian, BLOCKS)
-    attributes = {"long_name": f"window × {BLOCKS} + block of time", "shifts": shifts.ravel().round(7).tolist()}
+    attributes = {"long_name": f"window × {BLOCKS} + block of time", "shifts": json.dumps(shifts.round(7).tolist())}
     logarithms = [spool(windows.weigh(free, own[rows])[0] for rows in windows.ranges(0, len(own))) for own in samples]
     largest = max(block.max() for own in logarithms for block in in_steps(own))
     for number, part in enumerate(parts):

@@ -47,7 +47,7 @@ class Tica(Step):
 
     def learn(self, points: Points, run: Run) -> dict[str, Array]:
         period = np.array([length or 0.0 for length in points.period or [None] * points.features])
-        width = points.features + np.count_nonzero(period)
+        width = points.features + int(np.count_nonzero(period))
         if width > _MOST_FEATURES:
             raise SettingsError(f"tica takes at most {_MOST_FEATURES:,} features, not {width:,}. Give pca= too.")
         # Sums about a row of the data do not cancel as sums about zero would.
