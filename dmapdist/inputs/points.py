@@ -1,7 +1,7 @@
 """Points to fit: a lazy table of samples by features, with weights and labels."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -20,6 +20,13 @@ PREPARED = "sample coordinates"
 _PIECE_ROWS = 2**19
 _PIECE_BYTES = 2**25
 _MOST_READS = 4
+_MOST_ROWS = 10**11
+
+
+def check_size(shape: Iterable[int], name: str) -> None:
+    """A few bytes of metadata can declare any size."""
+    if (largest := max(shape, default=0)) > _MOST_ROWS:
+        raise InputError(f"There are {largest:,} rows or columns in {name}, and the limit is {_MOST_ROWS:,}.")
 
 
 @dataclass(frozen=True)
@@ -61,6 +68,7 @@ class Points:
             raise InputError(f"Points must have two dimensions (sample, feature), not the shape {shape}.{hint}")
         if any(math.isnan(size) for size in shape):
             raise InputError("The Dask array has unknown chunk sizes. Call compute_chunk_sizes() on it first.")
+        check_size(shape, "the points")
         if shape[1] == 0:
             raise InputError("The points have no features.")
         for name, array in (("Points", self.values), ("Weights", self.weights)):

@@ -45,6 +45,8 @@ def open_points(
     pca: int | None = None,
     delays: int = 0,
     lag: int = 1,
+    delimiter: str | None = None,
+    header: int | bool | None = None,
     decimal: str | None = None,
     encoding: str | None = None,
     absent_chunks: str | None = None,
@@ -94,8 +96,9 @@ def open_points(
     delays, lag
         Append this many earlier snapshots to each sample, ``lag`` rows apart. The first ``delays × lag`` rows
         of each trajectory, and after each gap in time, are then not samples.
-    decimal, encoding
-        Of a text file. The decimal mark is needed only where the file is ambiguous.
+    delimiter, header, decimal, encoding
+        Of a text table, where it is unclear. ``header`` is the line of the names, from 0; True for the first that
+        is not blank, or False for none.
     absent_chunks
         ``"fill"`` declares that a chunk absent from a Zarr store holds the fill value.
     storage_options
@@ -110,7 +113,8 @@ def open_points(
            [2., 1.],
            [4., 3.]])
     """
-    shared = {"decimal": decimal, "encoding": encoding, "absent_chunks": absent_chunks, "pca": pca, "rows": rows}
+    text = {"delimiter": delimiter, "header": header, "decimal": decimal, "encoding": encoding}
+    shared = text | {"absent_chunks": absent_chunks, "pca": pca, "rows": rows}
     given = cleaned(shared | options, storage_options)
     check("standardize", standardize, standardize in (True, False), "True or False")
     if pca is not None:

@@ -7,6 +7,7 @@ copied to where workers can read them. Stored arrays get a small view that each 
 import itertools
 import math
 import mmap
+import shutil
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -18,6 +19,7 @@ import numpy as np
 import scipy.sparse
 
 from dmapdist.arrays import Array
+from dmapdist.errors import ResourceError
 
 _STEP_BYTES = 2**24
 _IN_MEMORY_BYTES = 2**26
@@ -32,14 +34,26 @@ class Spool:
         self._bytes = self.count = 0
 
     def append(self, rows: Array) -> None:
+        if self._file and rows.dtype != (kind := self._held[0].dtype):
+            # The file holds bare bytes of one type.
+            if not np.can_cast(rows.dtype, kind):
+                self._widen(np.result_type(rows.dtype, kind))
+            rows = rows.astype(self._held[0].dtype)
         self._held.append(rows)
         self._bytes += rows.nbytes
         self.count += len(rows)
         if self._bytes > _IN_MEMORY_BYTES and not rows.dtype.hasobject:
             self._file = self._file or tempfile.TemporaryFile()  # noqa: SIM115 (finish closes it)
+            kind = np.result_type(*(held.dtype for held in self._held))
             for held in self._held:
-                self._file.write(np.ascontiguousarray(held).view(np.uint8))
-            self._held = [rows[:0].copy()]
+                self._file.write(np.ascontiguousarray(held, kind).view(np.uint8))
+            self._held = [rows[:0].astype(kind)]
+
+    def _widen(self, kind: np.dtype) -> None:
+        written = self.finish()
+        self._held, self._file, self._bytes, self.count = [], None, 0, 0
+        for rows in in_steps(written):
+            self.append(rows.astype(kind))
 
     def finish(self) -> Array:
         if self._file is None:
@@ -52,10 +66,34 @@ class Spool:
 class _Spooled(np.memmap):
     def __getitem__(self, index: Any) -> Any:
         rows = np.array(super().__getitem__(index))
-        # Pages once touched would count as the process's memory until it ends.
+        self._release()
+        return rows[()]
+
+    def __setitem__(self, index: Any, values: Any) -> None:
+        self.view(np.ndarray)[index] = values
+        self._release()
+
+    def _release(self) -> None:
+        """Pages once touched would count as the process's memory until it ends."""
         if hasattr(mmap, "MADV_DONTNEED") and self._mmap is not None:  # type: ignore[attr-defined]
             self._mmap.madvise(mmap.MADV_DONTNEED)  # type: ignore[attr-defined]
-        return rows[()]
+
+
+def on_disk(shape: tuple[int, ...], dtype: np.dtype) -> Array:
+    """An array to fill, in a temporary file that has no name."""
+    with tempfile.TemporaryFile() as file:
+        return _Spooled(file, dtype, "w+", shape=shape)
+
+
+def copied(view: Any) -> Array:
+    """A view's rows as NumPy data, if there is room for them."""
+    size, folder = math.prod(view.shape) * view.dtype.itemsize, tempfile.gettempdir()
+    if size > _IN_MEMORY_BYTES and size > (free := shutil.disk_usage(folder).free):
+        raise ResourceError(
+            f"The prepared points take {size / 1e9:,.0f} GB, and {folder} has {free / 1e9:,.0f} GB free. "
+            "Set TMPDIR to a larger disk, or give the input as Zarr, which is prepared as it is read."
+        )
+    return spool(in_steps(view))
 
 
 def spool(pieces: Iterable[Array]) -> Array:
@@ -123,7 +161,7 @@ def map_rows(source: Any, function: Callable[..., Array], *beside: Array) -> Any
             meta=empty,
         )
     view = _Mapped(source, function, (source.shape[0], *empty.shape[1:]), empty.dtype, beside)
-    return spool(in_steps(view)) if isinstance(source, np.ndarray) else view
+    return copied(view) if isinstance(source, np.ndarray) else view
 
 
 def _with_beside(
@@ -192,7 +230,7 @@ def join_rows(parts: Sequence[Any]) -> Any:
     if any(map(is_sparse, parts)):
         return _JoinedSparse(tuple(parts), shape, dtype)
     view = _Joined(tuple(parts), shape, dtype)
-    return spool(in_steps(view)) if any(isinstance(part, np.ndarray) for part in parts) else view
+    return copied(view) if any(isinstance(part, np.ndarray) for part in parts) else view
 
 
 @dataclass(frozen=True)
@@ -207,7 +245,7 @@ def join_columns(parts: Sequence[Any]) -> Any:
         return dask.array.concatenate([part if is_dask(part) else spool(in_steps(part)) for part in parts], axis=1)
     shape = (parts[0].shape[0], sum(part.shape[1] for part in parts))
     view = _SideBySide(tuple(parts), shape, np.result_type(*(part.dtype for part in parts)))
-    return spool(in_steps(view)) if any(isinstance(part, np.ndarray) for part in parts) else view
+    return copied(view) if any(isinstance(part, np.ndarray) for part in parts) else view
 
 
 @dataclass(frozen=True)
@@ -280,7 +318,7 @@ class Delayed(View):
         """The same rows, as the kind of array that the source is."""
         if is_dask(self.source):
             return self._stack(self.source, self.source_rows(slice(None)))
-        return spool(in_steps(self)) if isinstance(self.source, np.ndarray) else self
+        return copied(self) if isinstance(self.source, np.ndarray) else self
 
     def _stack(self, block: Any, newest: Array) -> Any:
         return np.concatenate([block[newest - delay * self.lag] for delay in range(self.delays + 1)], axis=-1)

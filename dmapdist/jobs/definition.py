@@ -45,8 +45,8 @@ class Job:
     Mistakes that show without the data are reported when a job is made.
     """
 
-    input: str | list[str]
-    output: str
+    input: str | list[str] = field(repr=False)
+    output: str = field(repr=False)
     overwrite: bool = False
     keep: int | None = None
     """How many dated results a refresh leaves. By default all."""

@@ -15,8 +15,11 @@ import zarr
 from dmapdist.arrays import Array
 from dmapdist.errors import InputError, SettingsError
 from dmapdist.inputs.fields.members import match_members
+from dmapdist.inputs.formats.arrays import as_numpy
 from dmapdist.inputs.prepare.recipe import Recipe
 from dmapdist.native.tiles.gaussian import Gaussian
+from dmapdist.reopened.annotated import GENE, expression_of, is_anndata
+from dmapdist.reopened.selections import listed_samples
 from dmapdist.resources import Resources
 from dmapdist.results.stored import open_result
 
@@ -158,6 +161,9 @@ class Fitted:
             }
             name = None if given.name is None else str(given.name)
             values = Values(given.data, tuple(map(str, given.dims[1:])), labels, name, dict(given.attrs))
+        elif is_anndata(given):
+            matrix, genes = expression_of(given, self.result.indexes.get(self.samples.dim), what)
+            values = Values(_as_array(matrix, what), (GENE,), genes, "expression", {})
         else:
             array = _as_array(given, what)
             dims = ("column",) if array.ndim == 2 else tuple(f"dim_{axis}" for axis in range(1, array.ndim))
@@ -177,6 +183,10 @@ class Fitted:
         return values._replace(array=array)
 
     def mask(self, given: Any, what: str) -> Any:
+        named = isinstance(given, str) and given in self.result.variables
+        listed = None if named else listed_samples(given, self.result.indexes.get(self.samples.dim), self.count, what)
+        if listed is not None:
+            return listed
         array = self.values(given, what, most_dims=1).array
         if array.dtype != bool:
             raise InputError(f"{what} must be a boolean mask over the samples, not of type {array.dtype}.")
@@ -232,7 +242,4 @@ def _as_array(given: Any, what: str) -> Any:
         return given
     if np.ma.is_masked(given):
         return given.astype(float).filled(np.nan)
-    try:
-        return np.asarray(given)
-    except ValueError as error:
-        raise InputError(f"Cannot read {what} as an array: {error}") from error
+    return as_numpy(given, what)

@@ -11,8 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dmapdist import DmapError, InputError, SettingsError, diffusion_map, open_points
-from dmapdist.inputs.formats.text import delimited, lines
-from dmapdist.inputs.formats.text import plumed as colvar
+from dmapdist.inputs.formats.text import delimited, lines, logs
 
 VALUES = np.array([[1.5, -2.25], [0.125, 1234.5], [-3.0, 7.75], [4.5, 0.5], [2.0, -1.0], [8.25, 3.0]])
 
@@ -182,7 +181,7 @@ def test_colvar_periods_and_bias(read):
 
 
 def test_colvar_restarts(read, monkeypatch):
-    monkeypatch.setattr(colvar, "text_blocks", partial(lines.text_blocks, size=100))
+    monkeypatch.setattr(logs, "text_blocks", partial(lines.text_blocks, size=100))
     reordered = "#! FIELDS time d phi metad.bias\n 14.0 0 0.5 0\n"
     content = HEADER + frames(range(10)) + " 10.0 0.1" + HEADER + frames(range(7, 14)) + reordered
     points = read(content + HEADER + frames(range(3)) + " 3.0 0.", "COLVAR", columns="phi")
@@ -212,3 +211,44 @@ def test_biased_runs_are_pooled_by_effective_size(tmp_path):
 def test_unclear_colvar(read, rows, options, message):
     with pytest.raises((InputError, SettingsError), match=message):
         read(HEADER + frames(range(5)) + rows + frames([6]), "COLVAR", **options)
+
+
+@pytest.mark.parametrize(
+    ("content", "options", "names"),
+    [
+        (table("x:y", "{0}:{1}"), {"delimiter": ":"}, ["x", "y"]),
+        (table("a, b\ty", "{0}\t{1}"), {"delimiter": "tab"}, ["a, b", "y"]),
+        (table("3,1.5"), {"header": True}, ["3", "1.5"]),
+        (table(top="u,v\n1.5,2.5\n\n"), {"header": 3}, ["x", "y"]),
+        (table(), {"header": 0}, ["x", "y"]),
+        (table("#x,y"), {}, ["x", "y"]),
+        (table("#x  y", " {0}  {1}"), {}, ["x", "y"]),
+    ],
+)
+def test_a_stated_layout(read, content, options, names):
+    points = read(content, **options)
+    np.testing.assert_array_equal(points.values, VALUES)
+    assert points.recipe.names.tolist() == names
+
+
+def test_no_header_keeps_the_first_row(read):
+    np.testing.assert_array_equal(read(table("0,1"), header=False).values, [[0, 1], *VALUES])
+    with pytest.raises(InputError, match="Line 1 "):
+        read(table(), header=False)
+
+
+def test_a_later_header_loses_and_swaps_no_rows(read):
+    with pytest.raises(InputError, match="Line 2 "):
+        read("# x\ty\n1.5\t2.5\n" + table("# x\ty\tz", "{0}\t{1}\t0.5"))
+    with pytest.raises(InputError, match=r"Line 8 .* another header"):
+        read(table("# x y", "{0} {1}") + table("# y x", "{1} {0}"))
+
+
+@pytest.mark.parametrize("codes", [np.arange(3000) ** 2 % 7, np.arange(3000) // 1200 + 1.0])
+def test_numbers_of_clusters_are_not_a_coordinate(codes):
+    frame = pd.DataFrame(np.random.default_rng(0).random((3000, 2)), columns=["x", "y"]).assign(leiden=codes)
+    with pytest.raises(InputError, match="'leiden' may number clusters"):
+        open_points(frame)
+    assert open_points(frame, labels="leiden").features == 2
+    assert open_points(frame.assign(leiden=np.r_[codes[:-1], 0.5])).features == 3
+    assert open_points((frame * 9).round()).features == 3

@@ -13,7 +13,7 @@ from dmapdist.extras import require
 from dmapdist.inputs.formats.arrays import read_array
 from dmapdist.inputs.formats.request import USUAL, Format, Opened, Request
 from dmapdist.inputs.formats.tables import column_values
-from dmapdist.inputs.formats.zarr_stores import ABSENT_CHUNKS, checked, is_strict
+from dmapdist.inputs.formats.zarr_stores import ABSENT_CHUNKS, checked, is_strict, open_node
 from dmapdist.inputs.matching import listed
 from dmapdist.inputs.views import in_steps, spool
 from dmapdist.storage.locations import Location
@@ -28,7 +28,7 @@ def read_anndata(adata: Any, request: Request) -> Opened:
 
 def read_h5ad(location: Location, request: Request) -> Opened:
     h5py = require("h5py", "anndata", "Reading .h5ad")
-    with location.filesystem.open(location.path, "rb") as stream:
+    with location.open() as stream:
         try:
             file = h5py.File(stream, "r")
         except OSError as error:
@@ -37,8 +37,8 @@ def read_h5ad(location: Location, request: Request) -> Opened:
             return _read_stored(file, request, h5py.Dataset, lambda matrix: spool(in_steps(matrix)))
 
 
-def read_zarr(location: Location, request: Request) -> Opened:
-    root = zarr.open_group(location.store(read_only=True), mode="r", use_consolidated=False)
+def read_zarr(location: Any, request: Request) -> Opened:
+    root = open_node(location, request.name)
     return _read_stored(root, request, zarr.Array, lambda matrix: checked(matrix, is_strict(request)))
 
 
@@ -78,7 +78,13 @@ def _opened(values: Any, variable: str, names: Any, obs: dict[str, Any], request
 
 
 def is_anndata_zarr(source: Any, request: Request) -> bool:
-    return request.folder and (source / "obsm").exists() and (source / "obs").exists()
+    if not (request.folder or isinstance(source, zarr.Group | zarr.abc.store.Store)):
+        return False
+    try:
+        root = open_node(source, request.name)
+    except InputError:
+        return False
+    return isinstance(root, zarr.Group) and all(isinstance(root.get(name), zarr.Group) for name in ("obs", "obsm"))
 
 
 IN_MEMORY = Format("AnnData", lambda source, _: hasattr(source, "obsm"), read_anndata, rank=USUAL)

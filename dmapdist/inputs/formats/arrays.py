@@ -1,7 +1,7 @@
 """Plain and labelled arrays, and groups of them."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -11,6 +11,7 @@ import scipy.sparse
 import xarray as xr
 import zarr
 
+from dmapdist.arrays import Array
 from dmapdist.errors import InputError
 from dmapdist.inputs.field_grid import FieldGrid, plain_attributes
 from dmapdist.inputs.fields.meanings import time_dimension
@@ -18,13 +19,14 @@ from dmapdist.inputs.fields.members import member_dimension, member_labels
 from dmapdist.inputs.formats.request import LAST_RESORT, Format, Opened, Request
 from dmapdist.inputs.formats.zarr_stores import ABSENT_CHUNKS, StoredArray, checked, is_strict, open_zarr
 from dmapdist.inputs.matching import find_features, listed, take_features
-from dmapdist.inputs.points import Points
+from dmapdist.inputs.points import Points, check_size
 from dmapdist.inputs.prepare.recipe import Recipe
 from dmapdist.inputs.samples import INPUT_ROW
-from dmapdist.inputs.views import View, is_dask, map_rows
+from dmapdist.inputs.views import View, in_steps, is_dask, map_rows, spool
+from dmapdist.storage.appending import INGESTED
 
-INGESTED = "dmapdist_points"
-"""Marks the points that ``ingest`` wrote. Its value holds their periods."""
+LOCAL_COPY = "dmapdist_local_copy"
+"""In the encoding of a variable whose file was downloaded, so that workers cannot read it."""
 _LAZY_LABELS = 2**22
 _DASK_KEY = re.compile(r"-[0-9a-f]{32}$")
 
@@ -115,6 +117,8 @@ def sliceable(array: Any, name: str) -> Any:
     """A NumPy array, a Dask array, or a stored array whose slices are read on demand."""
     if isinstance(array, xr.DataArray):
         array = array.variable
+    if isinstance(array, xr.Variable) and LOCAL_COPY in array.encoding and array.ndim:
+        return spool(in_steps(StoredArray(array, name)))
     if isinstance(array, xr.Variable):
         return array.data if array.chunks or array._in_memory else StoredArray(array, name)
     if isinstance(array, zarr.Array):
@@ -122,12 +126,26 @@ def sliceable(array: Any, name: str) -> Any:
     if is_dask(array) or isinstance(array, StoredArray | np.memmap | View):
         return array
     if scipy.sparse.issparse(array):
-        raise InputError("Points must be dense. Reduce a sparse matrix first, for instance by PCA.")
+        raise InputError("Points must be dense. Reduce a sparse matrix with pca= in open_points.")
     if np.ma.is_masked(array):
         raise InputError(f"Row {np.argwhere(array.mask)[0, 0]:,} of {name} has a masked value.")
+    return as_numpy(array, name)
+
+
+def as_numpy(given: Any, name: str) -> Array:
+    """NumPy would take any other object that can be indexed apart, an element at a time and perhaps without end."""
+    item = given
+    while isinstance(item, list | tuple) and item:
+        item = item[0]
+    is_array = any(hasattr(item, name) for name in ("__array_interface__", "__array__")) and not hasattr(item, "obsm")
+    if not is_array and hasattr(item, "__getitem__") and not isinstance(item, Sequence):
+        hint = (
+            "Pass one of its arrays, such as X, or an entry of obsm." if hasattr(item, "obsm") else "Pass its numbers."
+        )
+        raise InputError(f"Cannot read {name} as an array: it is of the type {type(item).__name__}. {hint}")
     try:
-        return np.asarray(array)
-    except ValueError as error:
+        return np.asarray(given)
+    except (ValueError, TypeError) as error:
         raise InputError(f"Cannot read {name} as an array: {error}") from error
 
 
@@ -151,6 +169,7 @@ def only_candidate(group: Mapping[Any, Any], request: Request) -> str:
 def _plain_points(array: Any, request: Request) -> Points:
     chunk_rows = (array.shards or array.chunks)[0] if isinstance(array, zarr.Array) and array.ndim else 1
     values, like = sliceable(array, request.name), request.like
+    check_size(values.shape, request.name)
     if like and like.grid and values.shape[1:] == like.grid.shape:
         values = map_rows(values, partial(like.grid.features, gaps=request.gaps))
     elif len(values.shape) == 1 and (request.series or request.one_of_several):
@@ -217,7 +236,13 @@ def _labelled_points(array: xr.DataArray, samples: Any, request: Request) -> Poi
 
 def _label_data(label: xr.Variable) -> Any:
     """A long stored label stays on disk."""
-    long = label.size > _LAZY_LABELS and not label._in_memory and not label.chunks and label.dtype.kind in "biufM"
+    long = (
+        label.size > _LAZY_LABELS
+        and LOCAL_COPY not in label.encoding
+        and not label._in_memory
+        and not label.chunks
+        and label.dtype.kind in "biufM"
+    )
     return (label.chunk(_LAZY_LABELS) if long else label).data
 
 
@@ -236,8 +261,8 @@ def _is_stacked(array: xr.DataArray, key: Any) -> bool:
 
 
 def _read_arrays(source: Any, request: Request) -> Opened:
-    if request.folder:
-        source = open_zarr(source, is_strict(request))
+    if request.folder or isinstance(source, zarr.Group | zarr.abc.store.Store | zarr.storage.StorePath):
+        source = open_zarr(source, request)
     elif isinstance(source, zarr.Array):
         source = checked(source, is_strict(request))
     return (read_group if isinstance(source, Mapping) else read_array)(source, request)

@@ -46,7 +46,7 @@ class _NpyRows(_Header):
     def __getitem__(self, rows: slice) -> Array:
         start, stop, _ = rows.indices(self.shape[0])
         width = math.prod(self.shape[1:])
-        with self.location.filesystem.open(self.location.path, "rb") as stream:
+        with self.location.open() as stream:
 
             def take(first: int, shape: tuple[int, ...]) -> Array:
                 stream.seek(self.offset + first * self.dtype.itemsize)
@@ -59,7 +59,7 @@ class _NpyRows(_Header):
 
 
 def read_npy(location: Location, request: Request) -> Opened:
-    with location.filesystem.open(location.path, "rb") as stream:
+    with location.open() as stream:
         try:
             header = _Header.read(stream)
         except ValueError as error:
@@ -84,10 +84,13 @@ class _Archive(Mapping[str, Array]):
     def __init__(self, location: Location) -> None:
         self.location, self.headers = location, {}
         with self._open() as archive:
-            for member in archive.namelist():
+            names = archive.namelist()
+            for member in names:
                 if member.endswith(".npy"):
                     with archive.open(member) as stream:
                         self.headers[member.removesuffix(".npy")] = _Header.read(stream)
+        if any(name.endswith(("zarr.json", ".zarray")) for name in names):
+            raise InputError(f"{location} is a zipped Zarr store. Unpack it, or pass a zarr.storage.ZipStore.")
         if not self.headers:
             raise InputError(f"{location} holds no NumPy arrays. If it is a workbook, save the sheet as CSV.")
 
@@ -111,7 +114,7 @@ class _Archive(Mapping[str, Array]):
     @contextmanager
     def _open(self) -> Iterator[zipfile.ZipFile]:
         try:
-            with self.location.filesystem.open(self.location.path, "rb") as stream, zipfile.ZipFile(stream) as archive:
+            with self.location.open() as stream, zipfile.ZipFile(stream) as archive:
                 yield archive
         except (zipfile.BadZipFile, zlib.error, EOFError, ValueError) as error:
             raise InputError(f"Cannot read {self.location}: {error}") from error

@@ -13,7 +13,7 @@ from dmapdist.inputs.points import Points
 from dmapdist.inputs.prepare.recipe import Recipe
 from dmapdist.inputs.prepare.step import Step
 
-SPECIAL, USUAL, TEXT, LAST_RESORT = range(4)
+SPECIAL, USUAL, LAST_BINARY, TEXT, LAST_RESORT = range(5)
 """Ranks. Whether a file is in a format of text shows only on decoding it, which other files do not survive."""
 
 

@@ -1,6 +1,7 @@
 """Tables with named columns: which columns are coordinates, and reading those in batches."""
 
 import logging
+import math
 import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
@@ -30,6 +31,7 @@ _COUNTER = re.compile(
 )
 _WEIGHT = re.compile(r"(log[_ ]?|sample[_ ])?weights?|logw|(.*[._])?r?bias", re.IGNORECASE)
 _MOST_UNASKED_TEXT = 2**20
+_FEW_CODES, _MOST_CODES = 100, 2**14
 _CHOOSE = "Name the coordinates with columns= (--columns)"
 
 
@@ -81,6 +83,7 @@ def read_table(head: pd.DataFrame, batches: Batches, request: Request, named: bo
     _require_columns(head, [*features, *asked], request.name)
 
     values, beside = Spool(), {name: Spool() for name in asked + unasked}
+    codes = _Codes([] if request.columns or request.like else features)
     for batch in batches(list(dict.fromkeys([*features, *beside]))):
         block = np.stack([batch[name] for name in features], axis=1)
         if not request.gaps and not np.isfinite(block).all():
@@ -90,11 +93,13 @@ def read_table(head: pd.DataFrame, batches: Batches, request: Request, named: bo
                 f"{features[column]!r}. Fill or remove such rows, or leave the column out with columns= (--columns)."
             )
         values.append(block)
+        codes.see(batch)
         for name in list(beside):
             beside[name].append(batch[name])
             if values.count > _MOST_UNASKED_TEXT and batch[name].dtype.hasobject and name in unasked:
                 log.info("Dropping the text column %r to bound memory. Keep it with labels= (--labels).", name)
                 del beside[name]
+    codes.refuse(values.count, request.name)
     columns = {name: column.finish() for name, column in beside.items()}
     names = np.array(features, object) if named or request.columns else None
     points = Points(
@@ -104,6 +109,33 @@ def read_table(head: pd.DataFrame, batches: Batches, request: Request, named: bo
         recipe=Recipe(names),
     )
     return Opened(points, columns)
+
+
+class _Codes:
+    """Finds the columns that hold a few distinct whole numbers throughout, as those of clusters and samples do."""
+
+    def __init__(self, features: list[str]) -> None:
+        self._features, self._fractions = features, False
+        self._seen: dict[str, Array] = {name: np.empty(0) for name in features}
+
+    def see(self, batch: Mapping[str, Array]) -> None:
+        for name in list(self._seen):
+            values = batch[name][np.isfinite(batch[name])]
+            fractions = bool((values % 1).any())
+            self._fractions |= fractions
+            self._seen[name] = self._seen[name] if fractions else np.union1d(self._seen[name], values)
+            if fractions or len(self._seen[name]) > _MOST_CODES:
+                del self._seen[name]
+
+    def refuse(self, rows: int, table: str) -> None:
+        few = max(min(_FEW_CODES, rows // 2), math.isqrt(rows))
+        coded = [name for name, seen in self._seen.items() if len(seen) <= few and seen.any()]
+        # Where all are whole numbers, as counts are, many such columns are data.
+        if coded and (self._fractions or len(coded) <= min(2, len(self._features) / 2)):
+            raise InputError(
+                f"In {table}, {listed(map(repr, coded))} may number clusters or samples, having only a few distinct "
+                f"whole numbers. {_CHOOSE}, or set it aside with labels= (--labels)."
+            )
 
 
 def is_time_name(name: str) -> bool:

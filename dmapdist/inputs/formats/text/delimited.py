@@ -4,12 +4,14 @@ import re
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from numbers import Integral
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from dmapdist.arrays import Array
+from dmapdist.checks import check
 from dmapdist.errors import InputError
 from dmapdist.extras import require
 from dmapdist.inputs.formats.request import LAST_RESORT, Format, Opened, Request
@@ -19,7 +21,6 @@ from dmapdist.inputs.formats.text.lines import ENCODING, read_head, text_blocks
 from dmapdist.inputs.options import Option, one_of
 from dmapdist.storage.locations import Location
 
-_LAYOUT_LINES = 200
 _NUMBER = r"^-?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?$"
 _SUMMARY = re.compile(r"((grand |sub)?totals?|sum|summe|mean|average)\W*", re.IGNORECASE)
 
@@ -45,7 +46,7 @@ class _Table:
             require(f"pyarrow{part}", "tables", "Reading a text table") for part in ("", ".csv", ".compute")
         )
         self.location, self.request = location, request
-        self.layout = find_layout(lines[:_LAYOUT_LINES], request)
+        self.layout = find_layout(lines, request)
         self.dated: set[str] = set()
 
     def sample(self, column: Any, name: str) -> Array:
@@ -65,6 +66,7 @@ class _Table:
         for block in text_blocks(self.location, self.request):
             skip = self.layout.skip if line == 0 else 0
             body = block.split("\n", skip)[-1]
+            self._check_comments(body, line + skip)
             cells = self.cells(body, line + skip)
             if cells.num_rows:
                 yield {name: self._convert(cells[name], name, body, line + skip) for name in columns}
@@ -74,6 +76,17 @@ class _Table:
             if _SUMMARY.fullmatch(cell.strip()):
                 raise InputError(
                     f"The last row of {self.request.name} is a summary ({cell!r}), not a sample. Remove it."
+                )
+
+    def _check_comments(self, body: str, line: int) -> None:
+        """A header that comes again as a comment must say the same."""
+        names = self.layout.names
+        for comment in re.finditer(r"^\s*#(.*)", body, re.MULTILINE) if self.layout.named and "#" in body else ():
+            cells = [cell.strip() for cell in comment[1].split(self.layout.delimiter.strip(SPACES) or None)]
+            if len(cells) == len(names) and cells != names and 2 * len(set(cells) & set(names)) >= len(names):
+                number = line + 1 + body.count("\n", 0, comment.start(1))
+                raise InputError(
+                    f"Line {number:,} of {self.request.name} is another header: {cells}. Split the file there."
                 )
 
     def cells(self, body: str, line: int) -> Any:
@@ -117,7 +130,9 @@ class _Table:
         cells = {name: compute.utf8_trim_whitespace(table[name]) for name in layout.names}
         blank = np.all([np.asarray(compute.equal(column, "")) for column in cells.values()], axis=0)
         comment = np.asarray(compute.match_substring_regex(cells[layout.names[0]], COMMENT))
-        header = np.asarray(compute.equal(cells[probe], probe)) & (not probe.isdecimal())
+        header = np.asarray(compute.is_in(cells[probe], self.arrow.array([probe, f"#{probe}"]))) & (
+            not probe.isdecimal()
+        )
         return table.filter(~(blank | comment | header))
 
     def _convert(self, column: Any, name: str, body: str, line: int) -> Array:
@@ -174,8 +189,25 @@ def _line_of(text: str, body: str, line: int) -> int:
     return line + 1 + body.count("\n", 0, whole_cell.start() if whole_cell else 0)
 
 
+def _delimiter(given: Any) -> str:
+    mark = {"tab": "\t", "\\t": "\t", "space": SPACES}.get(given, given) if isinstance(given, str) else ""
+    valid = len(mark) == 1 and mark.isascii() and not mark.isalnum() and mark not in '"\r\n'
+    check("delimiter", given, valid, "one character such as ';', or 'tab' or 'space'")
+    return mark
+
+
+def _header(given: Any) -> int | bool:
+    line = int(given) if isinstance(given, str) and given.isdecimal() else False if given == "none" else given
+    check("header", given, isinstance(line, Integral) and int(line) >= 0, "a line's number from 0, True or False")
+    return line if isinstance(line, bool) else int(line)
+
+
 _OPTIONS = (
     Option("decimal", "'.' or ',', for an ambiguous table", "MARK", clean=one_of("decimal", ".", ",")),
+    Option(
+        "delimiter", "between a table's cells: one character, tab, or space for any blanks", "CHAR", clean=_delimiter
+    ),
+    Option("header", "the line of a table's names, from 0, or none", "LINE", clean=_header),
     ENCODING,
 )
 TABLE = Format("a text table", lambda _, request: request.is_file, read_delimited, _OPTIONS, LAST_RESORT)

@@ -15,6 +15,8 @@ SPACES = " "
 """The delimiter that stands for any run of blanks."""
 COMMENT = r"^(#( |$)|//|% |@)"
 MISSING = ("", "na", "n/a", "nan", "null", "none", "-", "--", "—", "?", ".", "#n/a", "inf", "-inf", "-nan")
+_LAYOUT_LINES = 200
+_SAY_WHICH = "header= (--header) names the line, counting from 0, or says that there is none."
 
 # Generous, so that a column of "12%" or "1 234,5" is refused or read, and never passed over as text.
 _NUMERAL = re.compile(
@@ -37,11 +39,22 @@ class TextLayout:
 
 
 def find_layout(lines: list[str], request: Request) -> TextLayout:
-    delimiter, rows, width = _split(lines, request.options.get("decimal"), request.name)
+    """``delimiter=`` and ``header=`` take the place of what it would find."""
+    stated, mark = request.options.get("header"), request.options.get("decimal")
+    if stated is True:
+        stated = next((i for i, line in enumerate(lines) if line.strip()), 0)
+    if stated and stated >= len(lines) - 1:
+        raise InputError(f"header={stated} leaves no rows near the start of {request.name}.")
+    lines = [""] * (stated or 0) + lines[stated or 0 :][:_LAYOUT_LINES]
+    delimiter, rows, width = _split(lines, request.options.get("delimiter"), mark, request.name)
+    stated_names = None if stated is None or stated is False else rows.pop(stated, [""])
     body = [cells for cells in rows.values() if len(cells) == width and not re.match(COMMENT, cells[0])]
     numeric = [column for column in range(width) if _holds_numbers([cells[column] for cells in body])]
     if not numeric:
-        raise InputError(f"Found no column of numbers in {request.name}. It begins with {lines[0][:80]!r}.")
+        raise InputError(
+            f"Found no column of numbers in {request.name}. It begins with {lines[stated or 0][:80]!r}. "
+            "If its cells are not found, give delimiter= (--delimiter)."
+        )
 
     def is_data(cells: list[str]) -> bool:
         found = [cells[column] for column in numeric] if len(cells) == width else []
@@ -52,24 +65,45 @@ def find_layout(lines: list[str], request: Request) -> TextLayout:
     if not data:
         raise InputError(f"No row near the start of {request.name} has a number in each column of numbers.")
     above = {line: cells for line, cells in rows.items() if line < data[0]}
-    header, last = _find_header(above, numeric, rows[data[0]], request.name)
-    if header is None and len(data) > 2 and _numbers_the_columns([[rows[line][c] for c in numeric] for line in data]):
-        last = data.pop(0)
-        log.warning("Taking the numbers on line %d of %s as its header.", last + 1, request.name)
-        header = [cell or f"Unnamed: {i}" for i, cell in enumerate(rows[last])]
-    skip = data[0] if last is None else last + 1
+    if stated is None:
+        header, skip = _usual_header(above, rows, data, numeric, request.name)
+    elif stated_names is None:
+        header, skip = None, 0
+    elif (header := _as_header(stated_names, rows[data[0]])) is None:
+        raise InputError(f"The header of {request.name} is {stated_names}, but its rows have {width} cells.")
+    else:
+        header, skip = [cell or f"Unnamed: {i}" for i, cell in enumerate(header)], stated + 1
     names = [str(i) for i in range(width)] if header is None else header
-    decimal = request.options.get("decimal") or _decimal_mark(
-        [rows[line][c] for line in data for c in numeric], delimiter, request.name
-    )
+    decimal = mark or _decimal_mark([rows[line][c] for line in data for c in numeric], delimiter, request.name)
     halves = delimiter == "," and width == 2 and any(len(cells) == 1 for cells in above.values())
-    halves = halves and not request.options.get("decimal") and (header is None or header[0] == "Unnamed: 0")
+    halves = (
+        halves and not mark and "delimiter" not in request.options and (header is None or header[0] == "Unnamed: 0")
+    )
     if halves and all(cell.lstrip("+-").isdecimal() for line in data for cell in rows[line]):
         raise InputError(
             f"{request.name} may be two columns of whole numbers or one with decimal commas. "
             "Give decimal= (--decimal) as '.' or ','."
         )
     return TextLayout(delimiter, skip, names, header is not None, {names[column] for column in numeric}, decimal)
+
+
+def _usual_header(
+    above: dict[int, list[str]], rows: dict[int, list[str]], data: list[int], numeric: list[int], name: str
+) -> tuple[list[str] | None, int]:
+    """The names, and the number of lines before the data."""
+    header, last = _find_header(above, numeric, rows[data[0]], name)
+    if header is None and len(data) > 2 and _numbers_the_columns([[rows[line][c] for c in numeric] for line in data]):
+        last = data.pop(0)
+        log.warning("Taking the numbers on line %d of %s as its header. %s", last + 1, name, _SAY_WHICH)
+        header = [cell or f"Unnamed: {i}" for i, cell in enumerate(rows[last])]
+    for line, cells in above.items():
+        numerals = [_is_numeral(cell) for cell in cells if cell]
+        if last is not None and line < last and len(numerals) > 1 and all(numerals):
+            raise InputError(
+                f"Line {line + 1} of {name} is a row of numbers, above what seems the header on line {last + 1}. "
+                f"Split the file there. {_SAY_WHICH}"
+            )
+    return header, data[0] if last is None else last + 1
 
 
 def _is_numeral(cell: str) -> bool:
@@ -83,10 +117,12 @@ def _holds_numbers(cells: list[str]) -> bool:
     return 2 * len(numerals) > len(present) or sum(not cell.isdecimal() for cell in numerals) > len(present) / 10
 
 
-def _split(lines: list[str], decimal: str | None, name: str) -> tuple[str, dict[int, list[str]], int]:
+def _split(
+    lines: list[str], given: str | None, decimal: str | None, name: str
+) -> tuple[str, dict[int, list[str]], int]:
     """The delimiter, the cells of the rows that have any by their first line, and their usual number."""
     single = None
-    for delimiter in ("\t", ";", "|", ",", SPACES):
+    for delimiter in [given] if given else ("\t", ";", "|", ",", SPACES):
         rows = _rows(lines, delimiter, name)
         widths = [len(cells) for cells in rows.values() if not re.match(COMMENT, cells[0])]
         if not widths:
@@ -94,7 +130,7 @@ def _split(lines: list[str], decimal: str | None, name: str) -> tuple[str, dict[
         width = Counter(widths[len(widths) // 2 :]).most_common(1)[0][0]
         single = single or (delimiter, rows, 1)
         in_numbers = delimiter == "," and (_commas_are_decimal(lines) or (decimal == "," and '"' not in "".join(lines)))
-        if width > 1 and not in_numbers:
+        if given or (width > 1 and not in_numbers):
             return delimiter, rows, width
     assert single is not None
     return single
@@ -165,7 +201,7 @@ def _find_header(
     if rivals:
         raise InputError(
             f"Line {rivals[-1] + 1} or line {header + 1} of {name} may be the header: "
-            f"{above[rivals[-1]]} or {above[header]}. Remove or correct the other."
+            f"{above[rivals[-1]]} or {above[header]}. {_SAY_WHICH}"
         )
     names = [cell or f"Unnamed: {i}" for i, cell in enumerate(headers[header])]
     return names, max(line for line in (header, *units) if line == header or line not in flawed)
@@ -176,7 +212,7 @@ def _as_header(cells: list[str], first: list[str]) -> list[str] | None:
     if cells[0].startswith("@"):  # a plotting command of GROMACS
         return None
     # numpy.savetxt writes its header as a comment.
-    cells = cells[1:] if cells[0] == "#" and len(cells) > width else [cells[0].removeprefix("# "), *cells[1:]]
+    cells = cells[1:] if cells[0] == "#" and len(cells) > width else [re.sub(r"^# ?(?=.)", "", cells[0]), *cells[1:]]
     if len(cells) == width - 1:
         # The rows end in a delimiter, or R left out the heading of its row names.
         cells = [*cells, ""] if not first[-1] else ["", *cells]
@@ -191,7 +227,7 @@ def _resembles(cells: list[str], first: list[str], numeric: list[int]) -> bool:
     numbers = [pairs[column][0] for column in numeric if column < len(pairs)]
     return (
         any(_is_numeral(cell) and not cell.isdecimal() for cell in numbers)
-        or any(re.fullmatch(r"#[A-Z/0]+[!?]?|nan|-?inf|null", cell, re.IGNORECASE) for cell in numbers)
+        or any(re.fullmatch(r"#N/?[ABDV]|#[A-Z/0]+[!?]|nan|-?inf|null", cell, re.IGNORECASE) for cell in numbers)
         or all(cell.isdecimal() or cell.lower() in MISSING for cell in cells)
         or any(_DIGITS_APART.match(ours) and _DIGITS_APART.match(theirs) for ours, theirs in pairs)
     )

@@ -1,163 +1,131 @@
-"""PLUMED's COLVAR files, with their periods, repeated headers and restarts."""
+"""PLUMED's COLVAR files, with their periods and biases."""
 
-import itertools
+import ast
 import math
+import operator
 import re
-from collections.abc import Iterator, Mapping
-from contextlib import suppress
-from dataclasses import replace
 from typing import Any
 
-import numpy as np
-import pandas as pd
-import xarray as xr
-
 from dmapdist.arrays import Array
-from dmapdist.errors import InputError
-from dmapdist.inputs.formats.request import TEXT, Format, Opened, Request
-from dmapdist.inputs.formats.tables import read_table
-from dmapdist.inputs.formats.text.lines import ENCODING, read_head, text_blocks
+from dmapdist.errors import InputError, SettingsError
+from dmapdist.inputs.formats.request import TEXT, Format, Request
+from dmapdist.inputs.formats.text.lines import ENCODING, read_head
+from dmapdist.inputs.formats.text.logs import Log
 from dmapdist.inputs.matching import listed
-from dmapdist.inputs.views import keep_ranges
-from dmapdist.progress import log
 from dmapdist.storage.locations import Location
 
-BIAS = re.compile(r"(.*\.)?r?bias")
-_BOOKKEEPING = re.compile(r"time|(.*\.)?r?bias|.*\.(rct|zed|neff|nker|work|force2|acc|deltaf.*)", re.IGNORECASE)
-_LIMIT = re.compile(r"([+-]?)([\d.]*)\*?pi")
+BIAS = re.compile(r"(.*\.|[^.]*_)?r?bias")
+_OF_OPES = r"zed|neff|nker|deltaf.*"
+_OF_A_BIAS = re.compile(
+    rf"(.*[._])?(r?bias|force2)|.*\.(rct|work|acc|maxbias|transbias|nlker|nlsteps|{_OF_OPES})", re.IGNORECASE
+)
+_ARITHMETIC: dict[type, Any] = {
+    ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul, ast.Div: operator.truediv,
+    ast.Pow: math.pow, ast.UAdd: operator.pos, ast.USub: operator.neg,
+}  # fmt: skip
 
 
-def read_colvar(location: Location, request: Request) -> Opened:
-    file = _File(location, request)
-    first = next(file.tables(), None)
-    if first is None:
-        raise InputError(f"There are no rows in {request.name}.")
-    head = pd.DataFrame(first[:1], columns=file.fields)
-    biases = [name for name in file.fields if BIAS.fullmatch(name)]
-    if request.biased and not request.weights:
-        request = replace(request, weights=tuple(biases))
-    if biases and not request.weights and not request.like:
-        log.warning("%s has the bias %s, which is not used. To undo it, give kt= (--kt).", request.name, listed(biases))
-    if request.columns is None:
-        request = replace(request, columns=tuple(file.default_columns()))
+class _Colvar(Log):
+    HEADER = "#!"
 
-    opened = read_table(head, file.batches, request)
-    points, named = opened.points, dict(opened.named)
-    starts, stops = _not_superseded(named["time"], file.restarts) if "time" in named else ([0], [points.count])
-    if (superseded := points.count - int(np.sum(np.subtract(stops, starts)))) > 0:
-        log.info("Dropping %d rows of %s that a restart wrote again.", superseded, request.name)
-        ranges = np.array(starts), np.array(stops)
-        named = {name: keep_ranges(column, *ranges) for name, column in named.items()}
-        labels = {name: xr.Variable("sample", named[name]) for name in points.sample_labels}
-        points = replace(points, values=keep_ranges(points.values, *ranges), sample_labels=labels)
-    period = tuple(file.period(name) for name in points.feature_labels["feature"].values)
-    return Opened(replace(points, period=period if any(period) else None), named, biases=request.weights)
-
-
-class _File:
     def __init__(self, location: Location, request: Request) -> None:
-        self.location, self.request = location, request
-        self.fields: list[str] = []
-        self.settings: dict[str, str] = {}
-        self.restarts: list[int] = []
+        super().__init__(location, request)
+        self._declared: list[str] = []
+        self._settings: dict[str, list[str]] = {}
 
-    def tables(self) -> Iterator[Array]:
-        """Blocks of rows. ``fields`` names the columns of the latest."""
-        self.restarts, self.fields, count, number = [], [], 0, 1
-        for block in text_blocks(self.location, self.request):
-            # A run that is killed in mid-line leaves its restart's header on the same line.
-            parts = re.split(r"(#![^\n]*\n?)", block) if "#!" in block else [block]
-            for header, part in zip(itertools.cycle([False, True]), parts):
-                if header:
-                    self._read_header(part.split(), count)
-                elif self.fields and len(table := self._parse(part, number)):
-                    count += len(table)
-                    yield table
-                number += part.count("\n")
+    def read_header(self, line: str) -> None:
+        words = line.split()
+        if words[1:2] == ["FIELDS"]:
+            self._declared = words[2:]
+        elif words[1:2] == ["SET"] and len(words) > 3:
+            self._settings.setdefault(words[2], []).append("".join(words[3:]))
 
-    def batches(self, columns: list[str]) -> Iterator[Mapping[str, Array]]:
-        for table in self.tables():
-            for name in set(columns) - set(self.fields):
-                raise InputError(f"After a restart, {self.request.name} no longer has the field {name!r}.")
-            yield {name: table[:, self.fields.index(name)].copy() for name in columns}
+    def name_fields(self, first_row: str) -> list[str]:
+        if not self._declared:
+            raise InputError(f"{self.request.name} has a row before its first line of FIELDS: {first_row[:80]!r}.")
+        return self._declared
 
-    def period(self, name: str) -> float | None:
-        limits = [self.settings.get(f"{end}_{name}") for end in ("min", "max")]
-        if limits == [None, None]:
-            return None
-        try:
-            low, high = (_limit(str(text)) for text in limits)
-        except ValueError as error:
-            raise InputError(f"The limits of {name!r} in {self.request.name} are {limits}, not numbers.") from error
-        return high - low
+    def derived(self) -> list[str]:
+        actions = [name.removesuffix(".rct") for name in self.fields if name.endswith(".rct")]
+        return [
+            f"{name}.rbias" for name in actions if f"{name}.bias" in self.fields and f"{name}.rbias" not in self.fields
+        ]
 
-    def default_columns(self) -> list[str]:
-        request = self.request
-        taken = (*request.labels, *request.weights)
-        columns = [name for name in self.fields if name not in taken and not _BOOKKEEPING.fullmatch(name)]
+    def column(self, table: Array, name: str) -> Array:
+        if name not in self.fields and name in self.derived():
+            return self.column(table, name.removesuffix("rbias") + "bias") - self.column(
+                table, name.removesuffix("rbias") + "rct"
+            )
+        return super().column(table, name)
+
+    def biases(self) -> list[str]:
+        """One for each action. That of metadynamics grows, and is taken less c(t). OPES's c(t) must not be used."""
+        found = []
+        for name in filter(BIAS.fullmatch, self.fields):
+            action = name.rpartition(".")[0]
+            if f"{action}.rbias" in self.fields or (f"{action}.rbias" in self.derived() and not self._is_opes(action)):
+                name = f"{action}.rbias"
+            found.append(name)
+        return list(dict.fromkeys(found))
+
+    def coordinates(self, free: list[str]) -> list[str]:
+        biasing = {name.partition(".")[0] + "." for name in self.fields if "." in name and _OF_A_BIAS.fullmatch(name)}
+        columns = [name for name in free if not name.startswith(tuple(biasing)) and not _OF_A_BIAS.fullmatch(name)]
         angles = [name for name in columns if self.period(name)]
-        if not columns:
-            raise InputError(f"{request.name} has no collective variables, only {listed(self.fields)}.")
-        if 0 < len(angles) < len(columns) and not request.like:
+        if 0 < len(angles) < len(columns) and not self.request.like:
+            others = listed(name for name in columns if name not in angles)
             raise InputError(
-                f"{request.name} has periodic fields and others ({listed(c for c in columns if c not in angles)}), "
+                f"{self.request.name} has periodic fields and others ({others}), "
                 f"in unrelated units. Name the coordinates with columns=, for instance: --columns {' '.join(angles)}"
             )
         return columns
 
-    def _read_header(self, words: list[str], count: int) -> None:
-        if words[1:2] == ["FIELDS"]:
-            self.fields = words[2:]
-            self.restarts.append(count)
-        elif words[1:2] == ["SET"] and len(words) > 3:
-            self.settings[words[2]] = words[3]
+    def period(self, name: str) -> float | None:
+        # The elements t.1 or t.1.2 of a vector or matrix have the limits of t.
+        owners = (owner for owner in (name, re.sub(r"(\.\d+)+$", "", name)) if f"min_{owner}" in self._settings)
+        owner = next(owners, name)
+        limits = [sorted(set(self._settings.get(f"{end}_{owner}", []))) for end in ("min", "max")]
+        if not any(limits):
+            return None
+        try:
+            (low,), (high,) = ({_value(text) for text in texts} for texts in limits)
+        except (ValueError, SyntaxError, KeyError, ArithmeticError) as error:
+            raise InputError(f"The limits of {name!r} in {self.request.name} are {limits}, not two numbers.") from error
+        return high - low or None
 
-    def _parse(self, text: str, number: int) -> Array:
-        lines, width = text.split("\n"), len(self.fields)
-        if 0 < len(lines[-1].partition("#")[0].split()) < width:
-            log.warning("Line %d of %s was cut short, and is left out.", number + len(lines) - 1, self.request.name)
-            lines.pop()
-        if not any(line.partition("#")[0].strip() for line in lines):
-            return np.empty((0, width))
-        with suppress(ValueError):
-            table = np.loadtxt(lines, ndmin=2)
-            if table.shape[1] == width:
-                return table
-        offset = next(i for i, line in enumerate(lines) if not _is_row(line, width))
-        raise InputError(
-            f"Line {number + offset:,} of {self.request.name} is not {width} numbers: {lines[offset][:80]!r}."
+    def _is_opes(self, action: str) -> bool:
+        parts = [name.removeprefix(f"{action}.") for name in self.fields if name.startswith(f"{action}.")]
+        if "opes" in action.lower() or any(re.fullmatch(_OF_OPES, part.lower()) for part in parts):
+            return True
+        if (
+            re.search("meta|mtd|ves", action.lower())
+            or {"acc", "maxbias", "transbias"} & set(parts)
+            or not self.request.biased
+        ):
+            return False
+        raise SettingsError(
+            f"{self.request.name} does not say what kind of bias {action!r} is. For metadynamics give "
+            f"bias='{action}.rbias' (--bias), which is its bias less rct. For OPES give bias='{action}.bias'."
         )
 
 
-def _is_row(line: str, width: int) -> bool:
-    try:
-        return not line.partition("#")[0].strip() or np.loadtxt([line], ndmin=1).size == width
-    except ValueError:
-        return False
+def _value(text: str) -> float:
+    """Of an expression such as -pi/2 or 2pi."""
 
+    def evaluate(node: ast.expr) -> float:
+        if isinstance(node, ast.BinOp):
+            return _ARITHMETIC[type(node.op)](evaluate(node.left), evaluate(node.right))
+        if isinstance(node, ast.UnaryOp):
+            return _ARITHMETIC[type(node.op)](evaluate(node.operand))
+        if isinstance(node, ast.Call) and ast.unparse(node.func) == "sqrt" and len(node.args) == 1:
+            return math.sqrt(evaluate(node.args[0]))
+        return math.pi if (word := ast.unparse(node)) == "pi" else float(word)
 
-def _limit(text: str) -> float:
-    multiple = _LIMIT.fullmatch(text.lower())
-    return float(multiple[1] + (multiple[2] or "1")) * math.pi if multiple else float(text)
-
-
-def _not_superseded(time: Array, restarts: list[int]) -> tuple[list[int], list[int]]:
-    """A run that resumes from a checkpoint writes again what came after it. One that starts over is a new run."""
-    edges = sorted({*restarts, len(time)})
-    kept: list[list[int]] = []
-    run_start = 0
-    for start, stop in itertools.pairwise(edges):
-        if time[start] <= time[run_start]:
-            run_start = start
-        for earlier in kept:
-            if earlier[0] >= run_start:
-                earlier[1] = earlier[0] + int(np.searchsorted(time[earlier[0] : earlier[1]], time[start]))
-        kept.append([start, stop])
-    return [start for start, stop in kept if start < stop], [stop for start, stop in kept if start < stop]
+    return evaluate(ast.parse(re.sub(r"(?<=[\d.])pi", "*pi", text.lower()).replace("^", "**"), mode="eval").body)
 
 
 def _is_colvar(source: Any, request: Request) -> bool:
     return request.is_file and any(line.split()[:2] == ["#!", "FIELDS"] for line in read_head(source, request))
 
 
-COLVAR = Format("PLUMED", _is_colvar, read_colvar, (ENCODING,), TEXT)
+COLVAR = Format("PLUMED", _is_colvar, lambda *given: _Colvar(*given).read(), (ENCODING,), TEXT)
