@@ -15,19 +15,20 @@ _TASKS_PER_THREAD = 4
 
 
 def resolve_once(points: Points, runner: Runner, scratch: Scratch) -> Points:
-    """``points.resolved``. Costly rows are kept before their preparation or, if that narrows them enough, after."""
-    return _keep(_keep(points, runner, scratch).resolved(runner.run), runner, scratch)
+    """``points.resolved``. Costly rows are kept before their preparation, and again if that narrows them."""
+    prepared = _keep(points, runner, scratch, "read").resolved(runner.run)
+    return _keep(prepared, runner, scratch, "prepare") if prepared.features < points.features else prepared
 
 
-def _keep(points: Points, runner: Runner, scratch: Scratch) -> Points:
+def _keep(points: Points, runner: Runner, scratch: Scratch, name: str) -> Points:
     if not points.costly or points.features > _MOST_FEATURES:
         return points
     step = min(points.pieces()[0].stop, -(-points.count // (_TASKS_PER_THREAD * runner.threads)))
-    kept = StagedArray(scratch, "costly", points.values.shape, points.dtype, step)
+    kept = StagedArray(scratch, name, points.values.shape, points.dtype, step)
     calls = [(points.values, kept, slice(row, min(row + step, points.count))) for row in range(0, points.count, step)]
-    with stage("read") as progress:
+    with stage(name) as progress:
         runner.run(_copy, calls, progress)
-    return replace(points, values=kept, costly=False, delayed=None)
+    return replace(points, values=kept, delayed=None)
 
 
 def _copy(values: Any, kept: StagedArray, rows: slice) -> None:

@@ -7,8 +7,8 @@ to make the sum least, and what remains of its error is dropped by counting only
 the window. With a long lag this is a plain count of transitions. With a short one it is a Markov model's answer.
 """
 
-from dataclasses import dataclass
 from functools import partial
+from typing import cast
 
 import numpy as np
 import scipy.linalg
@@ -40,55 +40,38 @@ def measured_rate(session: Session, chances: Table, between: Table, lag: int) ->
     if not entries:
         weights = Derived(_outside_cut, weights, chances)
     basis = Derived(_basis, chances, between, session.table("eigenvector"))
-    windows = _Windows(basis, between, segments, weights, lag, fitted.count)
-    sums = block_sums(session, _sum_windows, windows, width=8 * (min(fitted.n_modes, _MOST_MODES) + 2))
+    # Each block is given its range of rows, and reads on to the end of its last window.
+    terms = partial(_sum_windows, basis, segments, weights, lag, fitted.count)
+    sums = block_sums(session, terms, cast(Table, range(fitted.count)))
     if not sums.whole[-1, 0]:
         raise InputError(f"No two samples of one trajectory are {lag:,} time steps apart.")
     return sums.jackknife(partial(_rate, lag - lag // 2))
 
 
-@dataclass(frozen=True)
-class _Windows:
-    """For the window that starts at each row: its weight, the basis there, and ``_steps`` for the lag and its half."""
-
-    basis: Table
-    between: Table
-    segments: Table
-    weights: Table
-    lag: int
-    count: int
-
-    def __getitem__(self, rows: slice) -> Array:
-        size, reach = rows.stop - rows.start, slice(rows.start, min(rows.stop + self.lag, self.count))
-        basis, segments, inside = self.basis[reach], self.segments[reach][:, 0], ~self.between[reach][:, 0]
-        index, last = np.arange(len(basis)), len(basis) - 1
-        start, end = index[:size], np.minimum(index[:size] + self.lag, last)
-        whole = (end - start == self.lag) & (segments[start] == segments[end])
-        following = np.minimum.accumulate(np.where(inside, index, last)[::-1])[::-1][:size]
-        preceding = np.maximum.accumulate(np.where(inside, index, 0))
-        # In the source or the sink, the basis' first column is 0 or 1.
-        switches = np.cumsum(np.abs(np.diff(basis[preceding, 0], prepend=0)))
-        columns = [self.weights[rows] * whole[:, None], basis[:size]]
-        for stop in (end, np.minimum(start + self.lag // 2, last)):
-            first = np.minimum(following, stop)
-            final = np.maximum(preceding[stop], first)
-            crossed = np.where(final > first, switches[final] - switches[first], 0)
-            net = basis[final, 0] - basis[first, 0]
-            columns += [basis[first] - basis[:size], basis[stop] - basis[final], (crossed + net)[:, None]]
-        return np.hstack(columns)
-
-
-def _sum_windows(windows: Array) -> Array:
-    """For the lag and its half, the products of the steps and their sums. Then the sums of the basis and of 1."""
-    width = (windows.shape[1] - 3) // 5
-    weights, sums = windows[:, 0], []
-    for steps in np.hsplit(windows[:, 1 + width :], 2):
-        linear, products = weights @ steps, np.zeros((width, width))
-        for step in np.hsplit(steps[:, :-1], 2):
-            moved = np.flatnonzero(step.any(axis=1))
-            products += (step[moved].T * weights[moved]) @ step[moved]
-        sums += [products, linear[:width] + linear[width:-1] + linear[-1] * np.eye(width)[0]]
-    return np.vstack([*sums, weights @ windows[:, 1 : 1 + width], np.full(width, weights.sum())])
+def _sum_windows(basis: Table, segments: Table, weights: Table, lag: int, count: int, rows: range) -> Array:
+    """For the lag and its half, the products of the basis' steps and their sums. Then the sums of it and of 1."""
+    reach = slice(rows.start, min(rows.stop + lag, count))
+    values, runs = basis[reach], segments[reach][:, 0]
+    index, last, inside = np.arange(len(values)), len(values) - 1, values[:, 1] == 0
+    size, width = max(len(values) - lag, 0), values.shape[1]
+    masses = weights[reach][:size, 0] * (runs[:size] == runs[lag:])
+    following = np.minimum.accumulate(np.where(inside, index, last)[::-1])[::-1][:size]
+    preceding = np.maximum.accumulate(np.where(inside, index, 0))
+    # In the source or the sink, the basis' first column is 0 or 1.
+    arrivals, sums = np.cumsum(np.diff(values[preceding, 0], prepend=0) > 0), []
+    for span in (lag, lag // 2):
+        start, stop = index[:size], index[span : span + size]
+        first = np.minimum(following, stop)
+        final = np.maximum(preceding[stop], first)
+        products, linear = np.zeros((width, width)), np.zeros(width)
+        for before, after in ((start, first), (final, stop)):
+            moved = np.flatnonzero(after > before)
+            steps = values[after[moved]] - values[before[moved]]
+            products += (steps.T * masses[moved]) @ steps
+            linear += masses[moved] @ steps
+        linear[0] += 2 * masses @ np.where(final > first, arrivals[final] - arrivals[first], 0)
+        sums += [products, linear]
+    return np.vstack([*sums, masses @ values[:size], np.full(width, masses.sum())])
 
 
 def _rate(steps: int, sums: Array) -> Array:
@@ -96,7 +79,7 @@ def _rate(steps: int, sums: Array) -> Array:
     inverse = scipy.linalg.pinvh(long[1:-1, 1:], atol=_NEGLIGIBLE * sums[-1, 0])
     mix = np.append(1, -inverse @ long[1:-1, 0])
     growth, time = long - short, sums[-1, 0] - sums[-2] @ mix
-    # A step of 1 has a square and a sum of 1, and a step back has a square of 1 and a sum of −1.
+    # Half of step² + step counts a crossing as 1, and a crossing back as 0.
     forward = (mix @ growth[:-1] @ mix + growth[-1] @ mix) / 2
     return np.array([forward / steps / time, time / sums[-1, 0]])
 

@@ -1,5 +1,6 @@
 """Rates of transition between two sets of samples, in physical time."""
 
+import math
 from functools import partial
 from typing import Any
 
@@ -69,9 +70,9 @@ def transition_rate(
     def work(session: Session) -> xr.Dataset:
         chain = open_chain(session)
         chances, between = committor_table(session, chain, masks)
-        terms = _flux_terms(session, chain, chances)
+        terms = _flux_terms(session, chain, chances, 4 if diffusion else 2)
         sums = block_sums(session, partial(np.sum, axis=0), terms, width=8)
-        flux, _, jumps, squares = sums.whole
+        flux, _, squares, jumps = sums.whole
         if diffusion:
             speed = 2 * diffusion / fitted.epsilon
             rate, error = map(float, sums.jackknife(lambda found: speed * found[0] / found[1]))
@@ -122,25 +123,32 @@ def _check_clock(fitted: Fitted, lag: int | None, diffusion: float | None) -> No
         )
 
 
-def _flux_terms(session: Session, chain: Chain, chances: Table) -> Table:
-    """Each sample's flux in a step, π(1 − q), its flux times the squares of q's jumps, and its flux squared."""
-    stepped = chain.apply(Spectral.of(session.fitted, np.positive), Derived(_powers, chances), 8)
+def _flux_terms(session: Session, chain: Chain, chances: Table, order: int) -> Table:
+    """Each sample's flux in a step, π(1 − q), its flux squared, and half its mean jump in q to an even ``order``."""
+    stepped = chain.apply(
+        Spectral.of(session.fitted, np.positive), Derived(partial(_powers, order), chances), 2 * order
+    )
     return Derived(_terms, chances, stepped, session.table("stationary"))
 
 
-def _powers(chances: Array) -> Array:
+def _powers(order: int, chances: Array) -> Array:
     """Of q and of 1 − q. Each sample uses the smaller, since moments about a value near 1 would cancel."""
-    both = np.nan_to_num(np.hstack([chances, 1 - chances]))
-    squares = both * both
-    return np.hstack([both, squares, squares * both, squares * squares])
+    q = np.nan_to_num(chances[:, 0])
+    return np.column_stack([side**power for side in (q, 1 - q) for power in range(1, order + 1)])
 
 
 def _terms(chances: Array, stepped: Array, stationary: Array) -> Array:
     q, mass = chances[:, 0], stationary[:, 0]
-    low, (m1, m2, m3, m4) = np.minimum(q, 1 - q), np.where(chances < 0.5, stepped[:, ::2], stepped[:, 1::2]).T
-    flux = mass * np.maximum(m2 - low * (2 * m1 - low), 0) / 2
-    jumps = mass * (m4 - low * (4 * m3 - low * (6 * m2 - low * (4 * m1 - low)))) / 2
-    return np.nan_to_num(np.column_stack([flux, mass * (1 - q), jumps, flux**2]), copy=False)
+    low, moments = np.minimum(q, 1 - q), np.where(chances < 0.5, *np.hsplit(stepped, 2)).T
+
+    def jump(order: int) -> Array:
+        total = np.ones(len(q))
+        for power in range(1, order + 1):
+            total = math.comb(order, power) * moments[power - 1] - low * total
+        return mass * np.maximum(total, 0) / 2
+
+    flux = jump(2)
+    return np.nan_to_num(np.array([flux, mass * (1 - q), flux**2, jump(len(moments))]), copy=False).T
 
 
 def _rows(terms: Table, speed: float, piece: slice) -> Rows:

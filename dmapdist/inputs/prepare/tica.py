@@ -18,12 +18,12 @@ from dmapdist.errors import InputError, SettingsError
 from dmapdist.inputs.options import Option
 from dmapdist.inputs.points import Points
 from dmapdist.inputs.prepare.moments import Run, run_here, total
-from dmapdist.inputs.prepare.recipe import Recipe
 from dmapdist.inputs.prepare.step import Step
 from dmapdist.inputs.views import is_dask, map_rows
 
 _MOST_FEATURES = 6000
 """Two covariance matrices of this size take 600 MB."""
+_VALUES_AT_ONCE = 2**16
 _REDUNDANT = 1e-9
 """Combinations of standardised features with less variance are rounding error, as after an alignment."""
 
@@ -54,11 +54,11 @@ class Tica(Step):
         origin = _unrolled(period, np.asarray(points.values[0:1], np.float64))[0]
         held_here = isinstance(points.weights, np.ndarray) or is_dask(points.weights)
         arguments = points.weights, _edges(points), self.lag, period, origin
-        now, later = total(points.values, run_here if held_here else run, _pair_sums, 16 * width**2, *arguments)
+        now, changes = total(points.values, run_here if held_here else run, _pair_sums, 16 * width**2, *arguments)
         if not now[0, 0] > 0:
             raise InputError(f"No sample with weight has another tica_lag={self.lag:,} time steps after it.")
         mean = now[0, 1:] / now[0, 0]
-        now, later = (sums[1:, 1:] / now[0, 0] - np.outer(mean, mean) for sums in (now, later + later.T))
+        now, later = (sums[1:, 1:] / now[0, 0] - np.outer(mean, mean) for sums in (now, now - changes))
         correlations, axes = _slowest(now, later, self.given["tica"])
         loadings = now @ axes
         variances, kept = (_by_feature(period, part) for part in (np.diag(now), np.square(loadings).sum(axis=1)))
@@ -72,8 +72,8 @@ class Tica(Step):
         }
 
     def apply(self, points: Points, run: Run) -> Points:
-        arithmetic = Recipe(offset=self.learnt["mean"], components=self.learnt["components"])
-        values = map_rows(points.values, partial(_project, self.learnt["period"], arithmetic))
+        arrays = (self.learnt[name] for name in ("period", "mean", "components"))
+        values = map_rows(points.values, partial(_project, *arrays))
         names = np.array([f"TIC{i + 1}" for i in range(values.shape[1])], object)
         return replace(points, values=values, feature_labels={"feature": xr.Variable("feature", names)}, period=None)
 
@@ -110,14 +110,19 @@ def _by_feature(period: Array, values: Array) -> Array:
     return np.bincount(np.append(np.arange(len(period)), np.flatnonzero(period)), values)
 
 
-def _project(period: Array, arithmetic: Recipe, block: Array) -> Array:
-    return arithmetic.project(_unrolled(period, block))
+def _project(period: Array, mean: Array, components: Array, block: Array) -> Array:
+    from dmapdist.native.projection import project  # numba is slow to import, and every command loads this file
+
+    block = np.require(_unrolled(period, block), np.result_type(block.dtype, np.float32), ["C", "W"])
+    out = np.empty((len(block), components.shape[1]), block.dtype)
+    project(block, np.array(mean), np.array(components.T, order="C"), out)
+    return out
 
 
 def _pair_sums(
     values: Any, ranges: list[slice], weights: Any, edges: Array, lag: int, period: Array, origin: Array
 ) -> Array:
-    """Products of [1, x] with itself at both ends of each pair, and across the pair. A pair has its start's weight."""
+    """Products of [1, x] with itself at both ends of each pair, and of its change. A pair has its start's weight."""
     sums = np.zeros((2, len(origin) + 1, len(origin) + 1))
     for rows in ranges:
         block = np.asarray(values[rows.start : min(rows.stop + lag, edges[-1])])
@@ -131,11 +136,19 @@ def _pair_sums(
             if not (np.isfinite(given) & (given >= 0)).all():
                 raise InputError("Weights must be finite, and not negative.")
             pairs *= given
-        x = np.ones((len(block), len(origin) + 1))
-        np.subtract(_unrolled(period, block), origin, out=x[:, 1:])
-        sums[1] += (x[:-lag] * pairs[:, None]).T @ x[lag:]
-        x *= np.sqrt(np.pad(pairs, (0, lag)) + np.pad(pairs, (lag, 0)))[:, None]
-        sums[0] += x.T @ x
+        # Parts that stay in the cache, unless the lag is longer.
+        step = max(_VALUES_AT_ONCE // len(origin), len(origin), lag)
+        for first in range(0, len(pairs), step):
+            part, own = block[first : first + step + lag], pairs[first : first + step]
+            x = np.ones((len(part), len(origin) + 1))
+            np.subtract(_unrolled(period, part), origin, out=x[:, 1:])
+            changes, ends = x[lag:] - x[:-lag], np.zeros(len(x))
+            ends[:-lag] = own
+            ends[lag:] += own
+            changes *= np.sqrt(own)[:, None]
+            x *= np.sqrt(ends)[:, None]
+            sums[0] += x.T @ x
+            sums[1] += changes.T @ changes
     return sums
 
 
