@@ -70,6 +70,18 @@ def test_turning_and_wrapping_change_nothing(chain, tmp_path, kind, bonds):
         np.testing.assert_allclose(np.sin((found - expected) / 2), 0, atol=1e-4)
 
 
+def test_an_unusual_dcd_file_gives_the_same_features(chain, top, tmp_path):
+    path = tmp_path / "run.dcd"
+    usual = open_frames(saved(chain, path), top)
+    expected, words = rows(usual), np.fromfile(path, "<u4")
+    swapped = words.byteswap()
+    swapped[1] = words[1]  # the letters CORD
+    swapped.tofile(path)
+    big_endian = open_frames(path, top)
+    assert usual.values.file.records and not big_endian.values.file.records
+    np.testing.assert_array_equal(rows(big_endian), expected)
+
+
 def test_times(chain, top, tmp_path):
     path = saved(chain, tmp_path / "run.dcd")
     with open(path, "r+b") as file:  # 500 steps of 2 fs, as OpenMM writes them

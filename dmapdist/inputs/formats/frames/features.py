@@ -7,6 +7,7 @@ import numpy as np
 
 from dmapdist.arrays import Array
 from dmapdist.errors import InputError
+from dmapdist.inputs.formats.frames.files import Frames
 
 KINDS = {"aligned": 1, "distances": 2, "dihedrals": 4}
 """The number of atoms that each feature needs."""
@@ -37,27 +38,27 @@ class Featuriser:
     def width(self) -> int:
         return self.reference.size or len(self.groups)
 
-    def __call__(self, positions: Array, boxes: Array | None) -> Array:
+    def __call__(self, frames: Frames) -> Array:
         from dmapdist.native import molecules  # numba is slow to import, and every command loads this file
 
-        positions, out = self.whole(positions, boxes), np.empty((len(positions), self.width), np.float32)
+        positions, out = self.whole(frames), np.empty((len(frames.positions), self.width), np.float32)
         if self.reference.size:
             molecules.superpose(positions, self.groups.ravel(), self.reference, out)
         else:
             (molecules.distances if self.groups.shape[1] == 2 else molecules.dihedrals)(positions, self.groups, out)
         return out
 
-    def whole(self, positions: Array, boxes: Array | None) -> Array:
+    def whole(self, frames: Frames) -> Array:
         from dmapdist.native.molecules import make_whole
 
-        positions = np.take(positions, self.atoms, axis=1).astype(np.float32, copy=False)
-        if boxes is not None:
-            make_whole(positions, real_boxes(boxes, int(self.system_size)), self.links)
+        positions = np.take(frames.positions, self.atoms, axis=1).astype(np.float32, copy=False)
+        if frames.boxes is not None:
+            make_whole(positions, real_boxes(frames.boxes, int(self.system_size)), self.links)
         return positions
 
-    def aligning_to(self, positions: Array, boxes: Array | None) -> "Featuriser":
+    def aligning_to(self, frames: Frames) -> "Featuriser":
         """The first of these frames, in axes that its own atoms fix, so that it does not matter how it was turned."""
-        atoms = self.whole(positions, boxes)[0, self.groups.ravel()].astype(np.float64)
+        atoms = self.whole(frames)[0, self.groups.ravel()].astype(np.float64)
         atoms -= atoms.mean(axis=0)
         axes, rest = [], atoms
         for _ in range(2):

@@ -6,10 +6,10 @@ import struct
 import sys
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
-from functools import lru_cache
-from typing import Any
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, replace
+from functools import lru_cache, partial
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -38,12 +38,19 @@ def kind_of(start: bytes) -> str | None:
     return {1993: "TRR", 1995: "XTC", 2023: "XTC"}.get(int.from_bytes(start[:4], "big"))
 
 
+class Frames(NamedTuple):
+    positions: Any
+    boxes: Array | None
+    times: Array | None = None
+
+
 @dataclass(frozen=True)
 class TrajectoryFile:
     location: Location
     kind: str
     count: int
     atoms: int
+    records: "_Records | None" = None
 
     @classmethod
     def open(cls, location: Location, kind: str) -> "TrajectoryFile":
@@ -51,24 +58,26 @@ class TrajectoryFile:
             raise InputError(f"MDTraj reads only local files, so {location} must first be copied to a disk.")
         with _opened(location, kind) as handle:
             count = len(handle if kind == "DCD" else handle.offsets)
-            atoms = _decode(handle, kind, 0, 1)[0].shape[1]
-        file = cls(location, kind, count, atoms)
+            file = cls(location, kind, count, _decode(handle, kind, 0, 1)[0].shape[1])
         try:
-            next(file.read(range(count - 1, count)))
+            last = next(file.read(range(count - 1, count)))
         except InputError:
             log.warning("The last frame of %s was cut short, and is left out.", location)
-            return cls(location, kind, count - 1, atoms)
-        return file
+            return replace(file, count=count - 1)
+        return replace(file, records=_Records.matching(file, last)) if kind == "DCD" else file
 
-    def read(self, frames: range) -> Iterator[tuple[Array, Array | None, Array | None]]:
-        """Positions, boxes and times, a few frames at a time."""
+    def read(self, frames: range) -> Iterator[Frames]:
+        """A few at a time."""
         seeking = (frames.step - 1) * self.atoms > _ATOMS_WORTH_A_SEEK
         batch = 1 if seeking else max(_ATOMS_AT_ONCE // (self.atoms * frames.step), 1)
-        with _opened(self.location, self.kind) as handle:
+        with nullcontext() if self.records else _opened(self.location, self.kind) as handle:
+            decode = (
+                partial(self.records.decode, self.location) if self.records else partial(_decode, handle, self.kind)
+            )
             for start in range(0, len(frames), batch):
                 some = frames[start : start + batch]
-                found = _decode(handle, self.kind, some[0], some[-1] + 1 - some[0])
-                yield tuple(None if part is None else part[:: frames.step] for part in found)  # type: ignore[misc]
+                found = decode(some[0], some[-1] + 1 - some[0])
+                yield Frames(*(None if part is None else part[:: frames.step] for part in found))
 
     def times(self, start: bytes) -> Array | None:
         """None if the file has no clock. ``start`` is its first bytes."""
@@ -82,10 +91,49 @@ class TrajectoryFile:
         """The first time and the step, if a few frames show that none is missing or repeated. That saves a pass."""
         probed = np.unique(np.linspace(0, self.count - 1, _PROBED_TIMES).astype(int))
         with _opened(self.location, self.kind) as handle:
-            times = np.array([_decode(handle, self.kind, frame, 1)[2][0] for frame in probed], np.float64)
+            times = np.array([_decode(handle, self.kind, frame, 1)[2] for frame in probed], np.float64).ravel()
         step = (times[-1] - times[0]) / max(self.count - 1, 1)
         slack = max(step / 100, 2 * float(np.spacing(np.float32(np.abs(times).max()))))
         return (times[0], step) if (np.abs(times[0] + step * probed - times) <= slack).all() else None
+
+
+@dataclass(frozen=True)
+class _Records:
+    """The frames of the usual DCD file are equal records of plain numbers.
+
+    Taking many at once is ten times as fast as MDTraj's loop over them, and lets other threads run.
+    """
+
+    start: int
+    layout: np.dtype
+
+    @classmethod
+    def matching(cls, file: TrajectoryFile, last: Frames) -> "_Records | None":
+        """None unless they give the last frame as MDTraj does."""
+        cell = [] if last.boxes is None else [("open", "i4"), ("cell", "f8", 6), ("close", "i4")]
+        # Each axis lies between two marks of its length.
+        layout = np.dtype([*cell, ("axes", "f4", (3, file.atoms + 2))])
+        start = os.path.getsize(file.location.path) - file.count * layout.itemsize
+        if start < 0:
+            return None
+        marks = np.fromfile(file.location.path, layout, 1, offset=start)["axes"][..., 0].view("i4")
+        found = cls(start, layout).decode(file.location, file.count - 1, 1)
+        same = all(
+            ours is None or np.allclose(ours, theirs, atol=1e-5) for ours, theirs in zip(found, last, strict=True)
+        )
+        return cls(start, layout) if same and (marks == 4 * file.atoms).all() else None
+
+    def decode(self, location: Location, start: int, count: int) -> Frames:
+        records = np.fromfile(location.path, self.layout, count, offset=self.start + start * self.layout.itemsize)
+        if len(records) != count:
+            raise InputError(f"{location} has become shorter since it was opened.")
+        positions = (records["axes"][..., 1:-1] / 10).transpose(0, 2, 1)
+        if "cell" not in (self.layout.names or ()):
+            return Frames(positions, None)
+        lengths, angles = records["cell"][:, [0, 2, 5]], records["cell"][:, [4, 3, 1]]
+        # Some programs write the angles' cosines.
+        angles = np.degrees(np.arccos(angles)) if (np.abs(angles) <= 1).all() else angles
+        return Frames(positions, box_vectors(lengths / 10, angles))
 
 
 def box_vectors(lengths: Array, angles: Array) -> Array:
@@ -109,15 +157,15 @@ def _dcd_clock(start: bytes) -> tuple[float, float]:
     return first * delta, stride * delta
 
 
-def _decode(handle: Any, kind: str, start: int, count: int) -> tuple[Array, Any, Any]:
+def _decode(handle: Any, kind: str, start: int, count: int) -> Frames:
     if handle.tell() != start:
         handle.seek(start)
     found = handle.read(count)
     if len(found[0]) != count:
         raise OSError(f"frame {start + len(found[0]):,} is incomplete")
     if kind == "DCD":
-        return found[0] / 10, None if found[1] is None else box_vectors(found[1] / 10, found[2]), None
-    return found[0], found[3], found[1]
+        return Frames(found[0] / 10, None if found[1] is None else box_vectors(found[1] / 10, found[2]))
+    return Frames(found[0], found[3], found[1])
 
 
 @contextmanager

@@ -12,7 +12,7 @@ from dmapdist.arrays import Array
 from dmapdist.checks import check
 from dmapdist.errors import InputError, SettingsError
 from dmapdist.inputs.formats.frames.features import KINDS, Featuriser
-from dmapdist.inputs.formats.frames.files import TrajectoryFile, box_vectors, kind_of
+from dmapdist.inputs.formats.frames.files import Frames, TrajectoryFile, box_vectors, kind_of
 from dmapdist.inputs.formats.frames.topology import System, plan_features
 from dmapdist.inputs.formats.request import Format, Opened, Request
 from dmapdist.inputs.matching import find_features, take_features
@@ -21,9 +21,6 @@ from dmapdist.inputs.points import Points
 from dmapdist.inputs.prepare.recipe import Recipe
 from dmapdist.inputs.views import View, spool, steps
 from dmapdist.storage.locations import Location
-
-Frames = tuple[Array, Array | None]
-"""Positions and boxes."""
 
 
 def _selection(given: Any) -> Any:
@@ -55,9 +52,7 @@ class _Features(View):
         return self.file.count, self.featuriser.width
 
     def __getitem__(self, rows: slice) -> Array:
-        found = [
-            self.featuriser(positions, boxes) for positions, boxes, _ in self.file.read(range(self.shape[0])[rows])
-        ]
+        found = map(self.featuriser, self.file.read(range(self.shape[0])[rows]))
         return np.concatenate([np.empty((0, self.shape[1]), self.dtype), *found])
 
 
@@ -66,7 +61,7 @@ def _read_file(location: Location, request: Request) -> Opened:
     if (kind := kind_of(start)) is None:
         raise InputError(f"{request.name} does not begin as a {request.suffix[1:].upper()} file does.")
     file = TrajectoryFile.open(location, kind)
-    featuriser, names = _plan(request, None, next(file.read(range(1)))[:2])
+    featuriser, names = _plan(request, None, next(file.read(range(1))))
     return _opened(_Features(file, featuriser), file.times(start), featuriser, names, request)
 
 
@@ -74,11 +69,11 @@ def _read_mdtraj(trajectory: Any, request: Request) -> Opened:
     if not len(trajectory):
         raise InputError("The trajectory has no frames.")
     positions, boxes = trajectory.xyz, trajectory.unitcell_vectors
-    blocks = [(positions[rows], None if boxes is None else boxes[rows]) for rows in steps(positions.shape)]
+    blocks = [Frames(positions[rows], None if boxes is None else boxes[rows]) for rows in steps(positions.shape)]
     featuriser, names = _plan(request, trajectory.topology, blocks[0])
     # MDTraj numbers the frames where it knows no times.
     times = None if trajectory.time.dtype.kind in "iu" else trajectory.time.astype(np.float64)
-    return _opened(spool(featuriser(*block) for block in blocks), times, featuriser, names, request)
+    return _opened(spool(featuriser(block) for block in blocks), times, featuriser, names, request)
 
 
 def _read_mdanalysis(atoms: Any, request: Request) -> Opened:
@@ -89,18 +84,19 @@ def _read_mdanalysis(atoms: Any, request: Request) -> Opened:
         for frame in atoms.universe.trajectory:
             times.append(frame.time)
             cell = None if frame.dimensions is None else frame.dimensions[None]
-            yield frame.positions[None] / 10, None if cell is None else box_vectors(cell[:, :3] / 10, cell[:, 3:])
+            boxes = None if cell is None else box_vectors(cell[:, :3] / 10, cell[:, 3:])
+            yield Frames(frame.positions[None] / 10, boxes)
 
     blocks = frames()
     first = next(blocks)
     featuriser, names = _plan(request, atoms, first)
-    values = spool(featuriser(*block) for block in itertools.chain([first], blocks))
+    values = spool(featuriser(block) for block in itertools.chain([first], blocks))
     return _opened(values, np.array(times), featuriser, names, request)
 
 
 def _plan(request: Request, own: Any, first: Frames) -> tuple[Featuriser, Array]:
     """From the topology given or the source's ``own``, or else as for the earlier fit."""
-    options, learnt, atoms = request.options, request.learnt, first[0].shape[1]
+    options, learnt, atoms = request.options, request.learnt, first.positions.shape[1]
     given = options.get("topology", own)
     if "system_size" in learnt and learnt["system_size"] == atoms and (given is None or request.like):
         return Featuriser.recall(learnt), learnt["names"]
@@ -111,7 +107,7 @@ def _plan(request: Request, own: Any, first: Frames) -> tuple[Featuriser, Array]
     if system.topology.n_atoms != atoms:
         raise InputError(f"{request.name} has {atoms:,} atoms, but the topology has {system.topology.n_atoms:,}.")
     kind = options.get("features", "aligned")
-    featuriser, names = plan_features(system, options.get("select", "heavy"), kind, *first)
+    featuriser, names = plan_features(system, options.get("select", "heavy"), kind, first)
     if kind != "aligned" or "reference" not in learnt:
         return featuriser, names
     if learnt["reference"].shape != featuriser.reference.shape:

@@ -13,7 +13,7 @@ from scipy.sparse.csgraph import breadth_first_order, connected_components
 from dmapdist.arrays import Array
 from dmapdist.errors import InputError, SettingsError
 from dmapdist.inputs.formats.frames.features import KINDS, Featuriser, real_boxes
-from dmapdist.inputs.formats.frames.files import mdtraj
+from dmapdist.inputs.formats.frames.files import Frames, mdtraj
 from dmapdist.storage.locations import Location
 
 _MOST_DISTANCES = 10**6
@@ -66,9 +66,7 @@ class System:
         return np.array([atom.index for atom in solute or heavy or atoms])
 
 
-def plan_features(
-    system: System, select: Any, kind: str, positions: Array, boxes: Array | None
-) -> tuple[Featuriser, Array]:
+def plan_features(system: System, select: Any, kind: str, first: Frames) -> tuple[Featuriser, Array]:
     """And the features' names. Where bonds do not say which atoms stay near each other, the first frame does."""
     topology, chosen = system.topology, system.select(select)
     if chosen.ndim == 2 and chosen.shape[1] != KINDS[kind]:
@@ -80,13 +78,13 @@ def plan_features(
         labels = _atom_names(topology, np.unique(groups))
         names = [":".join(labels[atom] for atom in group) for group in groups.tolist()]
         names = [f"{name}.{axis}" for name in names for axis in "xyz"] if kind == "aligned" else names
-    box = np.zeros((3, 3)) if boxes is None else real_boxes(boxes[:1], topology.n_atoms)[0]
-    atoms, anchors = _tree(topology, np.unique(groups), positions[0], box)
+    box = np.zeros((3, 3)) if first.boxes is None else real_boxes(first.boxes[:1], topology.n_atoms)[0]
+    atoms, anchors = _tree(topology, np.unique(groups), first.positions[0], box)
     places = np.zeros(topology.n_atoms, np.int64)
     places[atoms] = np.arange(len(atoms))
     links = np.column_stack([places[atoms[1:]], places[anchors[1:]]])
     featuriser = Featuriser(np.array(topology.n_atoms), atoms, links, places[groups], np.zeros((0, 3)))
-    return featuriser.aligning_to(positions, boxes) if kind == "aligned" else featuriser, np.array(names, object)
+    return featuriser.aligning_to(first) if kind == "aligned" else featuriser, np.array(names, object)
 
 
 def _pairs(atoms: Array) -> Array:
