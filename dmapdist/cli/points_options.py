@@ -21,7 +21,8 @@ class _Declared:
         return iter(self.options())
 
 
-READING, PREPARING, POINTS = map(_Declared, ("reading_options", "preparing_options", "all_options"))
+READING, FINDING = _Declared("reading_options"), _Declared("finding_options")
+PREPARING, POINTS = _Declared("preparing_options"), _Declared("all_options")
 
 
 def add_points_options(parser: argparse.ArgumentParser) -> None:
@@ -33,6 +34,11 @@ def add_points_options(parser: argparse.ArgumentParser) -> None:
 def add_reading_options(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("input", "Several files are several trajectories.")
     _when_chosen(parser, lambda: _add(group, READING.options().values()))
+
+
+def add_finding_options(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("input (default: read as the fit's was)")
+    _when_chosen(parser, lambda: _add(group, FINDING.options().values()))
 
 
 def _when_chosen(parser: Any, add: Callable[[], None]) -> None:

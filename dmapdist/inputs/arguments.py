@@ -78,6 +78,12 @@ def reading_options() -> dict[str, Option]:
     return {option.name: option for option in (*_READING, *weighting.OPTIONS)} | format_options()
 
 
+def finding_options() -> dict[str, Option]:
+    """Those in which new data may differ from a fit's."""
+    own = {option.name: option for option in _READING if option.name in ("variable", "sample_dim", "rows")}
+    return own | format_options()
+
+
 def preparing_options() -> dict[str, Option]:
     of_steps = [option for kind in step_kinds().values() for option in kind.OPTIONS]
     return {option.name: option for option in (*of_steps, *_PREPARING)}

@@ -177,6 +177,7 @@ def open_points(
         width=points.features if steps else None,
     )
     for step in steps:
+        step.check_axes({name for one in opened for name in one.axes})
         step.check(points)
     # A step may leave other features and samples to check.
     if not steps:

@@ -146,6 +146,10 @@ def test_rows_in_a_job_file_and_on_the_command_line(tmp_path):
     result = open_result(tmp_path / "out")
     np.testing.assert_array_equal(result.points, np.hstack([TABLE[12::2], TABLE[10:-2:2]]))
     np.testing.assert_array_equal(rows(prepare_like(result, TABLE))[5:], result.points)
+    places = [str(tmp_path / name) for name in ("out", "in.npy", "in.npy", "new")]
+    assert main(["transform", *places, "--rows", "10::2"]) == 0
+    new = xr.open_zarr(tmp_path / "new", consolidated=False)
+    np.testing.assert_allclose(new.eigenvector, np.tile(result.eigenvector, (2, 1)), atol=1e-3)
     assert main(["ingest", str(tmp_path / "in.npy"), str(tmp_path / "in.zarr"), "--rows", "5:50:3"]) == 0
     np.testing.assert_array_equal(rows(open_points(tmp_path / "in.zarr")), TABLE[5:50:3])
     for bad in (5, "1.5:", slice(None, None, -1), slice(70, None)):

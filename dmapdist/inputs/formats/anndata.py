@@ -7,6 +7,7 @@ from typing import Any
 import pandas as pd
 import xarray as xr
 import zarr
+from zarr.abc.store import Store
 
 from dmapdist.errors import InputError
 from dmapdist.extras import require
@@ -78,7 +79,7 @@ def _opened(values: Any, variable: str, names: Any, obs: dict[str, Any], request
 
 
 def is_anndata_zarr(source: Any, request: Request) -> bool:
-    if not (request.folder or isinstance(source, zarr.Group | zarr.abc.store.Store)):
+    if not (request.folder or isinstance(source, zarr.Group | Store)):
         return False
     try:
         root = open_node(source, request.name)

@@ -10,6 +10,7 @@ import numpy as np
 import scipy.sparse
 import xarray as xr
 import zarr
+from zarr.abc.store import Store
 
 from dmapdist.arrays import Array
 from dmapdist.errors import InputError
@@ -85,7 +86,8 @@ def _read_labelled(
         labels = {key: xr.Variable(samples, np.broadcast_to(value, points.count)) for key, value in which.items()}
         recipe = replace(points.recipe, reading=points.recipe.reading | ({"members": str(members)} if members else {}))
         points = replace(points, sample_labels=points.sample_labels | labels, recipe=recipe)
-        return Opened(_take_columns(points, request), beside, variable, quantity=(name, whole.attrs.get("units")))
+        quantity, axes = (name, whole.attrs.get("units")), frozenset(map(str, (*whole.dims, *whole.coords)))
+        return Opened(_take_columns(points, request), beside, variable, quantity=quantity, axes=axes)
 
     if members is None:
         return read(array, named)
@@ -261,7 +263,7 @@ def _is_stacked(array: xr.DataArray, key: Any) -> bool:
 
 
 def _read_arrays(source: Any, request: Request) -> Opened:
-    if request.folder or isinstance(source, zarr.Group | zarr.abc.store.Store | zarr.storage.StorePath):
+    if request.folder or isinstance(source, zarr.Group | Store | zarr.storage.StorePath):
         source = open_zarr(source, request)
     elif isinstance(source, zarr.Array):
         source = checked(source, is_strict(request))

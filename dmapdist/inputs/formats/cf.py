@@ -69,7 +69,7 @@ def _masked(variable: xr.Variable, source: Any, netcdf: bool) -> xr.Variable:
         # Whole numbers that can be missing become floats, which labels should not. Plain bytes use all their values.
         measured = dtype.kind == "f" or is_packed(attributes) or (variable.ndim > 1 and dtype.itemsize > 1)
         array.unwritten = dtype.type(default) if netcdf and measured and "_FillValue" not in attributes else None
-        limits = np.ravel(attributes.get("valid_range", []))
+        limits = list(np.ravel(attributes.get("valid_range", [])))
         limits = limits if len(limits) == 2 else [attributes.get("valid_min"), attributes.get("valid_max")]
         array.limits = _limit(limits[0], variable), _limit(limits[1], variable)
         array.unsigned = dtype.kind == "i" and str(attributes.get("_Unsigned")).lower() == "true"

@@ -25,8 +25,13 @@ def read_parquet(location: Location, request: Request) -> Opened:
 
 
 def _read(arrow: Any, location: Location, filesystem: Any, request: Request) -> Opened:
-    dataset = require("pyarrow.dataset", "tables", "Reading Parquet").dataset(
-        location.path, filesystem=filesystem, format="parquet", partitioning="hive" if request.folder else None
+    datasets = require("pyarrow.dataset", "tables", "Reading Parquet")
+    streamed = datasets.ParquetFragmentScanOptions(pre_buffer=False, use_buffered_stream=True, buffer_size=2**20)
+    dataset = datasets.dataset(
+        location.path,
+        filesystem=filesystem,
+        format=datasets.ParquetFileFormat(default_fragment_scan_options=streamed),
+        partitioning="hive" if request.folder else None,
     )
     parts = sorted(dataset.get_fragments(), key=lambda part: natural_order(part.path))
     schema = _common_schema(arrow, [*(part.physical_schema for part in parts), dataset.schema])

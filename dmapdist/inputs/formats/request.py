@@ -97,6 +97,8 @@ class Opened:
     """``ingest`` wrote them, so those called weights or log_weights are meant."""
     quantity: tuple[str | None, str | None] = (None, None)
     """The name and units of a labelled array. Only arrays that agree in these can follow one another."""
+    axes: frozenset[str] = frozenset()
+    """The dimensions and coordinates of a labelled array, before any selection."""
     members: "tuple[Opened, ...]" = ()
     """For an ensemble: each member, as a source of its own. The rest is then that of the first."""
     format: "Format | None" = None

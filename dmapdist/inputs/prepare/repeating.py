@@ -53,7 +53,7 @@ def repeat_recipe(
     if isinstance(source, Points):
         points = read_as(replace(source.origin or source, pending=None), recipe)
     else:
-        points = _read_like(recipe, source, storage_options, again)
+        points = read_like(recipe, source, {}, storage_options, again)
 
     reading = recipe.reading
     if "positions" in reading and points.features == reading["width"] and "positions" not in points.recipe.reading:
@@ -66,7 +66,14 @@ def repeat_recipe(
     return apply_recipe(points, replace(recipe, biased=recipe.biased or points.recipe.biased))
 
 
-def _read_like(recipe: Recipe, source: Any, storage_options: dict[str, Any] | None, again: bool) -> Points:
+def read_like(
+    recipe: Recipe,
+    source: Any,
+    given: dict[str, Any],
+    storage_options: dict[str, Any] | None = None,
+    again: bool = False,
+) -> Points:
+    """Unprepared points, read as the fit's were but for the ``given`` arguments, which are ``finding_options``."""
     earlier = {role: given for role, given in recipe.reading.items() if role in ("time", "trajectory")}
     roles = Roles(
         **{role: given for role, given in earlier.items() if not isinstance(given, str)},
@@ -78,10 +85,20 @@ def _read_like(recipe: Recipe, source: Any, storage_options: dict[str, Any] | No
     if (rows := recipe.reading.get("rows")) and (again or (recipe.delays and rows[2] > 1)):
         # New data has its own start and end, but delays count in strides.
         options["rows"] = rows if again else [None, None, rows[2]]
+    options |= cleaned(given, storage_options)
+    variable = options.get("variable")
+    variable, variables = (variable, []) if isinstance(variable, str) else (None, variable or list(recipe.variables))
     request = Request(
-        options=options, learnt=recipe.learnt, steps=recipe.steps, series=recipe.delays > 0, like=recipe, again=again
+        variable=variable,
+        sample_dim=options.get("sample_dim"),
+        options=options,
+        learnt=recipe.learnt,
+        steps=recipe.steps,
+        series=recipe.delays > 0,
+        like=recipe,
+        again=again,
     )
-    return collect(source, request, roles, storage_options, list(recipe.variables))[0]
+    return collect(source, request, roles, storage_options, variables)[0]
 
 
 def on_grid(prepared: xr.Dataset | Points, values: xr.DataArray, dim: str = "feature") -> Any:

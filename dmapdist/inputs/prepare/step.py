@@ -42,6 +42,9 @@ class Step:
         """The part of a labelled array to read, before its cells become features."""
         return array
 
+    def check_axes(self, names: set[str]) -> None:
+        """Refuse a selection by a name that is not among the dimensions and coordinates of any array that was read."""
+
     def check(self, points: "Points") -> None:
         """Refuse what cannot work, before any pass. These are the points before every step."""
 

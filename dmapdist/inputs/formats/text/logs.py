@@ -91,7 +91,7 @@ class Log:
         )
         if columns == []:
             raise InputError(f"{request.name} has no collective variables, only {listed(self.fields)}.")
-        opened = self._in_order(read_table(head, self._batches, replace(request, columns=columns and tuple(columns))))
+        opened = self._in_order(read_table(head, self._batches, replace(request, columns=tuple(columns or ()) or None)))
         period = tuple(self.period(name) for name in opened.points.feature_labels["feature"].values)
         return replace(
             opened, points=replace(opened.points, period=period if any(period) else None), biases=request.weights
