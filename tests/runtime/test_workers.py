@@ -10,9 +10,10 @@ import zarr
 from faults import assert_same_answer, at_step, wait_until
 from reference import box
 
-from dmapdist import Resources, SettingsError, TransientError, __version__, diffusion_map, open_points
+from dmapdist import ResourceError, Resources, SettingsError, TransientError, __version__, diffusion_map, open_points
 from dmapdist.fit import checkpoints
 from dmapdist.operators.blocks import Blocks
+from dmapdist.runtime.connecting import open_runner
 
 POINTS = box(2000)
 SETTINGS = {"n_modes": 3, "epsilon": 0.01, "method": "blocks"}
@@ -78,6 +79,11 @@ def test_keeps_to_max_workers(victims, expected, hosts):
     assert len(set.union(*hosts)) == 1
 
 
+def test_lack_of_memory_on_a_worker_names_a_remedy(victims):
+    with pytest.raises(ResourceError, match="memory_limit"), open_runner(victims, Resources()) as runner:
+        runner.fetch(bytearray, 2**60)
+
+
 def test_other_version_is_reported_at_the_start(victims):
     def set_version(version):
         import dmapdist
@@ -98,7 +104,8 @@ def test_other_version_is_reported_at_the_start(victims):
 def test_unshared_path_is_reported_at_the_start(victims, tmp_path, monkeypatch, role):
     zarr.create_array(tmp_path / "in.zarr", data=POINTS)
     monkeypatch.chdir(tmp_path)
-    folders = {"input": tmp_path, "scratch": tmp_path, "output": tmp_path, role: "/proc/self/cwd"}
+    folders = {"input": tmp_path, "scratch": tmp_path, "output": tmp_path}
+    folders[role] = "memory://this-process" if role == "output" else "/proc/self/cwd"
     points = open_points(f"{folders['input']}/in.zarr", absent_chunks="fill")
     resources = Resources(scratch=folders["scratch"])
     with pytest.raises(SettingsError, match=f"2 of 2 worker.* cannot see the {role}"):

@@ -18,11 +18,10 @@ from dask.utils import funcname
 from dmapdist.errors import WorkersChanged
 from dmapdist.runtime.cluster import member, messages
 from dmapdist.runtime.cluster.messages import FREE, REPORT, RUN, SEND, Failure, LinkBroken, Round
+from dmapdist.runtime.cluster.tasks import Tasks
 from dmapdist.runtime.cluster.team import Team
 from dmapdist.runtime.cluster.watch import Watch
 
-Submit = Callable[[Callable[..., Any], Sequence[Any], str], distributed.Future]
-"""Start a Dask task on one worker."""
 _GREETING_SECONDS = 5.0
 
 
@@ -45,14 +44,14 @@ class WorkerTraceback(Exception):
 
 
 class Crew:
-    def __init__(self, name: str, team: Team, watch: Watch, submit: Submit) -> None:
+    def __init__(self, name: str, team: Team, watch: Watch, tasks: Tasks) -> None:
         self.keys = itertools.count()
         self.held: set[int] = set()
         self.orders: deque[tuple[int, tuple]] = deque()
         """With their ranks. Any leading part is complete in itself, so Ctrl-C may fall anywhere."""
-        self._name, self._team, self._watch, self._submit, self._client = name, team, watch, submit, watch.client
+        self._name, self._team, self._watch, self._tasks, self._client = name, team, watch, tasks, watch.client
         self._members = [
-            submit(member.serve, (name, team.addresses, budget), address)
+            tasks.start_on(address, member.serve, name, team.addresses, budget)
             for address, budget in zip(team.addresses, team.budgets, strict=True)
         ]
         self._adopted: weakref.WeakKeyDictionary[distributed.Future, Held] = weakref.WeakKeyDictionary()
@@ -92,38 +91,40 @@ class Crew:
                 self.gather([])
 
     def close(self) -> None:
-        self._adopted.clear()
         for task in self._members:
             task.release()
 
     def _note(self, function: Callable[..., Any], call: Sequence[Any], rank: int) -> Held:
         inputs: dict[int, None] = {}
 
-        def refer(handle: Held) -> tuple:
+        def refer(given: Held | distributed.Future) -> int | None:
+            handle = given if isinstance(given, Held) else self._adopt(given, rank)
+            if handle is None:
+                return None
             if handle.crew is not self:
                 raise WorkersChanged("The workers that held a result have been replaced.")
             if rank not in handle.ranks:
                 self.orders.append((handle.ranks[0], (SEND, handle.key, rank)))
                 handle.ranks.append(rank)
             inputs[handle.key] = None
-            return messages.input_of, (handle.key,)
+            return handle.key
 
-        def adopt(future: distributed.Future) -> tuple:
-            if future not in self._adopted:
-                handle = Held(self, rank)
-                self.held.remove(handle.key)  # Dask can make it again
-                self._hand_overs.append((future, handle.key, rank))
-                self._adopted[future] = handle
-            return refer(self._adopted[future])
-
-        pickled = messages.dump((function, tuple(call)), {Held: refer, distributed.Future: adopt})
+        sealed = messages.seal(function, call, (Held, distributed.Future), refer)
         result = Held(self, rank)
-        self.orders.append((rank, (RUN, result.key, pickled, list(inputs))))
+        self.orders.append((rank, (RUN, result.key, sealed, list(inputs))))
         return result
+
+    def _adopt(self, future: distributed.Future, rank: int) -> Held | None:
+        if future not in self._adopted and future in self._tasks:
+            handle = Held(self, rank)
+            self.held.remove(handle.key)  # Dask can make it again
+            self._hand_overs.append((future, handle.key, rank))
+            self._adopted[future] = handle
+        return self._adopted.get(future)
 
     def _start_hand_overs(self) -> list[distributed.Future]:
         tasks = [
-            self._submit(member.hand_over, (self._name, key, future), self._team.addresses[rank])
+            self._tasks.start_on(self._team.addresses[rank], member.hand_over, self._name, key, future)
             for future, key, rank in self._hand_overs
         ]
         self._hand_overs.clear()

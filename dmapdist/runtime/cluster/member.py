@@ -4,7 +4,6 @@ Calls run on the worker's own threads, in turn with everyone's tasks. None ever 
 """
 
 import asyncio
-import pickle
 import threading
 import time
 from collections import Counter, defaultdict, deque
@@ -255,11 +254,7 @@ class Member:
 def _call(call: bytes, values: dict[int, Any]) -> Any:
     if failed := [value for value in values.values() if isinstance(value, Failure)]:
         return failed[0]
-    token = messages.inputs.set(values)
     try:
-        function, arguments = pickle.loads(call)
-        return function(*arguments)
+        return messages.run_sealed(call, values, values.values())
     except BaseException as error:
         return Failure.of(error)
-    finally:
-        messages.inputs.reset(token)

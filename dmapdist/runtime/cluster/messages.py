@@ -5,7 +5,7 @@ import copyreg
 import io
 import pickle
 import traceback
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from contextlib import suppress
 from contextvars import ContextVar
 from typing import Any, NamedTuple
@@ -23,7 +23,7 @@ _LARGE_BYTES = 2**16
 Frames = list[Any]
 Round = list[tuple[int, Frames]]
 """Orders, or reports, for each rank."""
-inputs: ContextVar[dict[int, Any]] = ContextVar("inputs")
+_inputs: ContextVar[dict[Any, Any]] = ContextVar("inputs")
 """The values that the call being unpickled refers to."""
 
 
@@ -46,8 +46,28 @@ class Failure(NamedTuple):
             return cls(RuntimeError(repr(error)), trace)
 
 
-def input_of(key: int) -> Any:
-    return inputs.get()[key]
+def seal(
+    function: Callable[..., Any], call: Sequence[Any], kinds: Iterable[type], refer: Callable[[Any], Any]
+) -> bytes:
+    """A call that only its worker has to unpickle. ``refer`` gives a key for a handle, or None for anything else."""
+
+    def reduce(handle: Any) -> Any:
+        return handle.__reduce_ex__(5) if (key := refer(handle)) is None else (_input, (key,))
+
+    return dump((function, tuple(call)), dict.fromkeys(kinds, reduce))
+
+
+def run_sealed(sealed: bytes, keys: Iterable[Any], values: Iterable[Any]) -> Any:
+    token = _inputs.set(dict(zip(keys, values, strict=True)))
+    try:
+        function, call = pickle.loads(sealed)
+    finally:
+        _inputs.reset(token)
+    return function(*call)
+
+
+def _input(key: Any) -> Any:
+    return _inputs.get()[key]
 
 
 def dump(item: Any, reducers: dict[type, Callable] | None = None, buffers: Frames | None = None) -> bytes:

@@ -1,15 +1,12 @@
 """Run on a ``distributed`` cluster whose workers come and go."""
 
-import itertools
 import time
-import uuid
-import weakref
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from typing import Any
 
 import distributed
-from dask.utils import format_bytes, funcname
+from dask.utils import format_bytes
 from distributed.client import ClosedClientError
 
 from dmapdist.errors import ResourceError, SettingsError, TransientError, WorkersChanged
@@ -17,6 +14,7 @@ from dmapdist.progress import Stage, log
 from dmapdist.resources import Resources
 from dmapdist.runtime.cluster.crew import Crew, Held
 from dmapdist.runtime.cluster.demand import Demand
+from dmapdist.runtime.cluster.tasks import Tasks
 from dmapdist.runtime.cluster.team import Team, choose_team
 from dmapdist.runtime.cluster.watch import Watch
 from dmapdist.runtime.runner import Result, Runner
@@ -36,13 +34,12 @@ class Cluster(Runner):
 
     def __init__(self, client: distributed.Client, resources: Resources) -> None:
         self.client, self.resources = client, resources
-        self._id, self._numbers = uuid.uuid4().hex[:20], itertools.count()
-        self._futures: weakref.WeakSet[distributed.Future] = weakref.WeakSet()
         self._same_version: set[str] = set()
         self._requirements: list[tuple[Callable[[], str | None], set[str]]] = []
         self._restartable, self._losses, self._too_little = False, 0, 0
         self._watch = Watch(client, resources.worker_timeout)
-        self._demand = Demand(self._watch, self._id, resources)
+        self._tasks = Tasks(self._watch, resources.priority)
+        self._demand = Demand(self._watch, self._tasks.id, resources)
         self._crew: Crew | None = None
         try:
             self._choose_workers()
@@ -58,7 +55,10 @@ class Cluster(Runner):
         if self._crew and self._crew.held:
             return self._crew.map(function, calls, homes)
         addresses = [self._team.addresses[self._team.rank_of(home)] for home in homes]
-        return [self._submit(function, *call, self._pinned) for call in zip(calls, addresses, strict=True)]
+        return [
+            self._tasks.start(function, [call], [address], self._pinned)[0]
+            for call, address in zip(calls, addresses, strict=True)
+        ]
 
     def hold(self, function: Callable[..., Any], calls: Sequence[Sequence[Any]]) -> list[Any]:
         assert self._crew
@@ -75,7 +75,10 @@ class Cluster(Runner):
     ) -> list[Any]:
         assert self._crew
         step = self.threads * -(-len(calls) // (self.threads * (_PROGRESS_STEPS if stage else 1)))
-        futures, results = None if self._crew.held else self._submit_all(function, calls), []
+        futures, results = None, []
+        if not self._crew.held:
+            self._crew.catch_up()
+            futures = self._tasks.start(function, calls, self._team.addresses, self._pinned)
         for start in range(0, len(calls), step or 1):
             wave = slice(start, start + step)
             results += self.gather(futures[wave] if futures else self.hold(function, calls[wave]))
@@ -84,10 +87,7 @@ class Cluster(Runner):
         return results
 
     def compute(self, collection: Any) -> None:
-        with self._watch.scheduler_alive():
-            futures = self.client.compute([collection], **self._placement(self._team.addresses, self._pinned))
-        self._futures.update(futures)
-        self._wait_for(futures)
+        self._wait_for(self._tasks.compute(collection, self._team.addresses, self._pinned))
 
     def require(self, problem: Callable[[], str | None]) -> None:
         self._requirements.append((problem, set()))
@@ -112,8 +112,9 @@ class Cluster(Runner):
                     self._losses += 1
                     if self._losses > _MOST_LOSSES:
                         raise TransientError(
-                            f"Workers were lost {self._losses} times with no progress in between. "
-                            f"If they run out of memory, lower memory_limit. The last time: {change}"
+                            f"{change} That is too many losses with no progress in between. The usual cause is the "
+                            "workers' memory limit. Give them more memory or fewer threads, lower memory_limit, or "
+                            "store the input in smaller chunks."
                         ) from change
                     log.warning("%s Going on from the last checkpoint.", change)
                 except ResourceError as error:
@@ -138,7 +139,7 @@ class Cluster(Runner):
         return bool(team and team.threads >= _WORTHWHILE_GROWTH * self.threads)
 
     def settle(self) -> None:
-        run_id, deadline = self._id, time.monotonic() + _SETTLE_SECONDS
+        run_id, deadline = self._tasks.id, time.monotonic() + _SETTLE_SECONDS
 
         def busy(dask_worker: Any) -> bool:
             return any(run_id in str(task.key) for task in dask_worker.state.all_running_tasks)
@@ -157,13 +158,8 @@ class Cluster(Runner):
         self._demand.withdraw()
 
     def _release(self) -> None:
-        crew, self._crew = self._crew, None
-        with suppress(OSError, ClosedClientError):
-            if crew:
-                crew.close()
-            # Not client.cancel, which breaks the client's connection when it meets a task that has no future.
-            for future in list(self._futures):
-                future.release()
+        self._crew = None
+        self._tasks.release()
 
     def _best_team(self, workers: dict[str, dict[str, Any]]) -> Team | None:
         return choose_team(workers, self.resources, self._too_little) or choose_team(workers, self.resources)
@@ -181,7 +177,7 @@ class Cluster(Runner):
         self._check_versions(team.addresses)
         if self._crew:
             self._crew.close()
-        self._crew = Crew(f"dmapdist-{self._id}{next(self._numbers)}", team, self._watch, self._submit)
+        self._crew = Crew(self._tasks.name("crew"), team, self._watch, self._tasks)
 
     def _find_more_memory(self, most_workers: int, growth_has_helped: bool) -> bool:
         """For a job that does not fit: leave the smallest workers out, or wait for more. False if neither can be."""
@@ -204,10 +200,10 @@ class Cluster(Runner):
             if team and team.too_small and self._restartable and not (self._crew and self._crew.held):
                 raise WorkersChanged("A worker has joined that is too small for the job's tasks.")
 
-    def _wait_for(self, futures: Sequence[Any], pinned: bool = False) -> list[Any]:
+    def _wait_for(self, futures: Sequence[Any]) -> list[Any]:
         addresses = self._team.addresses
         try:
-            return self._watch.gather(futures, addresses if pinned or self._pinned else (), addresses)
+            return self._watch.gather(futures, addresses if self._pinned else (), addresses)
         except distributed.KilledWorker as error:
             self._losses += 3
             raise WorkersChanged("Several workers died while they had the same task.") from error
@@ -226,38 +222,12 @@ class Cluster(Runner):
             self._same_version.add(address)
 
     def _check_requirements(self) -> None:
-        addresses = self._team.addresses
+        assert self._crew
+        addresses, homes = self._team.addresses, self._team.shares
         for problem, passed in self._requirements:
-            unchecked = [address for address in addresses if address not in passed]
-            futures = [self._submit(problem, [], address) for address in unchecked]
-            answers = self._wait_for(futures, pinned=True) if futures else []
-            if failed := [(address, answer) for address, answer in zip(unchecked, answers, strict=True) if answer]:
+            unchecked = [rank for rank, address in enumerate(addresses) if address not in passed]
+            answers = self.gather(self._crew.map(problem, [()] * len(unchecked), list(map(homes.index, unchecked))))
+            if failed := [(addresses[rank], answer) for rank, answer in zip(unchecked, answers, strict=True) if answer]:
                 address, answer = failed[0]
                 raise SettingsError(f"{len(failed)} of {len(addresses)} worker(s), such as {address}, {answer}")
-            passed.update(unchecked)
-
-    def _submit(self, function: Callable[..., Any], call: Sequence[Any], address: str, pinned: bool = True) -> Any:
-        with self._watch.scheduler_alive():
-            future = self.client.submit(function, *call, key=self._key(function), **self._placement([address], pinned))
-        self._futures.add(future)
-        return future
-
-    def _submit_all(self, function: Callable[..., Any], calls: Sequence[Sequence[Any]]) -> list[Any]:
-        """As one graph, which pickles what the calls share once."""
-        assert self._crew
-        self._crew.catch_up()
-        keys, placement = [self._key(function) for _ in calls], self._placement(self._team.addresses, self._pinned)
-        with self._watch.scheduler_alive():
-            futures = self.client.map(_apply, [[function, *call] for call in calls], key=keys, **placement)
-        self._futures.update(futures)
-        return futures
-
-    def _key(self, function: Callable[..., Any]) -> str:
-        return f"dmapdist_{funcname(function).strip('_')}-{self._id}{next(self._numbers)}"
-
-    def _placement(self, workers: list[str], pinned: bool) -> dict[str, Any]:
-        return {"workers": workers, "allow_other_workers": not pinned, "priority": self.resources.priority}
-
-
-def _apply(call: list[Any]) -> Any:
-    return call[0](*call[1:])
+            passed.update(addresses)
