@@ -228,11 +228,6 @@ class Fitted:
         return array.isel({dim: rows})
 
 
-def unprepared(recipe: Recipe, differences: Array) -> Array:
-    """Differences of points as differences of the input's features. With delays, those of the newest copy."""
-    return recipe.undo(differences, differences=True)
-
-
 def _as_array(given: Any, what: str) -> Any:
     if scipy.sparse.issparse(given):
         return scipy.sparse.csr_array(given)

@@ -88,6 +88,8 @@ def points_moments(session: Session) -> Moments:
     points = _unwrapped(session, session.table("points"), session.fitted.period, copies)
     found = _moments(session, points, session.fitted.features, None, np.zeros(1, int))
     by_lag = found.covariances[0].reshape(session.fitted.n_modes, copies, -1).transpose(1, 0, 2)
+    if recipe.total_variance and recipe.variances is not None and recipe.variances.any():
+        found = found._replace(variance=found.variance * recipe.total_variance / recipe.variances.sum())
     return found._replace(covariances=by_lag)
 
 
@@ -102,7 +104,7 @@ def data_moments(session: Session, lags: Array, storage_options: Any) -> tuple[M
             "or fit from a path or URL, which the result can refer to."
         )
     require_fitted_rows(session)
-    field = repeat_recipe(fitted.result, fitted.recipe, reduced["address"], storage_options)
+    field = repeat_recipe(fitted.result, fitted.recipe, reduced["address"], storage_options, again=True)
     rows = [0, fitted.count // 2, fitted.count - 1]
     if field.count < fitted.count or not np.allclose(
         _steps(np.vstack([field.read(slice(row, row + 1))[0] for row in rows])),
@@ -159,9 +161,7 @@ def _moments(session: Session, table: Table, width: int, places: Array | None, l
     products, squares = 0.0, 0.0
     for own_gram, own_origin, own_products, own_squares in parts:
         moved = own_origin - origin
-        squares = (
-            squares + own_squares + moved * (2 * own_products[:, 0].sum(axis=0) + len(lags) * own_gram[0, 0] * moved)
-        )
+        squares += own_squares + moved * (2 * own_products[:, 0] + own_gram[0, 0] * moved).sum(axis=0)
         products = products + own_products + own_gram[0][:, None] * moved
     mass = gram[0, 0]
     means, centres = gram[0, 1:] / mass, np.asarray(products)[:, :1] / mass

@@ -18,6 +18,8 @@ from dmapdist.reopened.session import Session
 
 # Combinations of modes with less than this share of the largest variance are rounding errors.
 _LEAST_VARIANCE = 1e-10
+# Runs that start out of equilibrium can enlarge a function for a while, by about this much in one lag.
+_MOST_GAIN = 2.0
 
 
 class Processes(NamedTuple):
@@ -42,9 +44,11 @@ def pair_sums(session: Session, lag: int) -> BlockSums:
     now, across = sums.whole
     if now[0, 0] < 2:
         raise InputError(f"No two samples of one trajectory are {lag:,} time steps apart.")
-    white = whitening(now)
-    radius = np.abs(scipy.linalg.eigvals(white.T @ across @ white)).max()
-    if np.log(radius) * now[0, 0] <= lag:
+    if not (white := whitening(now)).size:
+        raise InputError(f"The modes are constant over the samples that have another {lag:,} time steps later.")
+    shift = white.T @ across @ white
+    # Growth by less than e over the whole record is no evidence of any.
+    if np.abs(np.linalg.eigvals(shift)).max() <= 1 + lag / now[0, 0] and np.linalg.norm(shift, 2) < _MOST_GAIN:
         return sums
     # A record that ends in an unusual state makes some function seem to grow. Measure it by its later size.
     later = session.total(partial(_pair_terms, True), *tables)[0]

@@ -7,12 +7,13 @@ import numpy as np
 import xarray as xr
 from scipy.spatial import KDTree
 
+from dmapdist.analysis.geometry.maps import Maps
 from dmapdist.arrays import Array, Rows
 from dmapdist.checks import check_whole
 from dmapdist.errors import InputError, SettingsError
 from dmapdist.inputs.prepare.recipe import Recipe
 from dmapdist.reopened.answers import Spec
-from dmapdist.reopened.fitted import Fitted, Frame, Result, unprepared
+from dmapdist.reopened.fitted import Fitted, Frame, Result
 from dmapdist.reopened.session import Client, Output, Session, in_session
 from dmapdist.reopened.subsample import draw_subsample
 from dmapdist.resources import Resources
@@ -70,29 +71,36 @@ def inverse_transform(
     overwrite: bool = False,
     client: Client = None,
     resources: Resources | None = None,
-) -> xr.DataArray:
-    """The data that has the given values of φ, with the fit's scaling and projection undone.
+) -> Any:
+    """The data that has the given values of φ, on the input's grid, with the fit's scaling and projection undone.
 
     ``coordinates`` is (point, mode): the first modes or, with a ``mode`` coordinate, those it names. Each point
     is a local linear fit to the samples nearest in those modes, so what they do not resolve is averaged out.
+    Several variables give a Dataset. Anomalies stay anomalies, since the points have no date.
     """
     fitted = Fitted.of(result, resources)
     frame, array, columns = _coordinates(fitted, coordinates)
     if fitted.kernel == "precomputed":
         raise SettingsError("A fit with a precomputed kernel has no points to map back to.")
-    features = unprepared(fitted.recipe, np.zeros((1, fitted.features))).size
+    recipe, long_name = fitted.recipe, "point with the given coordinates"
+    if recipe.reduced:  # a wide field's result has only the kept coordinates
+        recipe, maps = (
+            Recipe(),
+            Maps({"points": Spec(long_name, {"feature": fitted.features}, "as in the input")}, {}, {}),
+        )
+    else:
+        maps = Maps.of_input(fitted, "points", long_name)
 
-    def work(session: Session) -> xr.DataArray:
+    def work(session: Session) -> Any:
         modes = Derived(partial(np.take, indices=columns, axis=1), session.table("eigenvector"))
         points = session.table("points")
         size = max(min(_MOST_ANCHORS, _MOST_ANCHOR_VALUES // fitted.features), 100)
         _, anchors, places = draw_subsample(session, modes, len(columns), size, points)
         shared = session.share(array, "the coordinates"), session.share(anchors), session.share(places), len(anchors)
-        pieces = split_rows(frame.size, max(fitted.features, len(columns), features), session.runner.threads)
-        spec = Spec("point with the given coordinates", {"feature": features}, "as in the input")
-        answer = session.answer(frame, pieces, {"points": spec})
-        answer.put(partial(_points, fitted.recipe, fitted.period, *shared), [(piece, piece) for piece in pieces])
-        return answer.finish(fitted.input_labels, {})["points"]
+        pieces = split_rows(frame.size, max(fitted.features, len(columns), maps.width), session.runner.threads)
+        answer = session.answer(frame, pieces, maps.specs)
+        answer.put(partial(_points, recipe, maps, fitted.period, *shared), [(piece, piece) for piece in pieces])
+        return maps.select(answer.finish(maps.labels, {}))
 
     return in_session(work, fitted, client, resources, output, overwrite)
 
@@ -128,7 +136,7 @@ def _local_linear(offsets: Array) -> Array:
 
 
 def _points(
-    recipe: Recipe, period: Array, queries: Table, anchors: Table, places: Table, count: int, piece: slice
+    recipe: Recipe, maps: Maps, period: Array, queries: Table, anchors: Table, places: Table, count: int, piece: slice
 ) -> Rows:
     wanted, known, data = queries[piece], anchors[0:count], places[0:count]
     tree, nearest = KDTree(known), max(min(_neighbour_count(known.shape[1]) // 2, count), 2)
@@ -141,4 +149,4 @@ def _points(
         apart = data[neighbours] - first[:, None]
         apart[..., periodic] -= period[periodic] * np.round(apart[..., periodic] / period[periodic])
         points[start : start + step] = first + (_local_linear(known[neighbours] - some[:, None])[:, None] @ apart)[:, 0]
-    return {"points": unprepared(recipe, points) + (0 if recipe.offset is None else recipe.offset)}
+    return maps.split(recipe.undo(points))

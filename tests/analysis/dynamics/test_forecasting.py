@@ -1,12 +1,14 @@
-"""The diffusion forecast against the Ornstein–Uhlenbeck process and a Lorenz-63 ensemble."""
+"""Forecasts against the Ornstein–Uhlenbeck process, Lorenz-63, a double well and a travelling wave."""
 
 import numpy as np
 import pytest
 import xarray as xr
 from scipy.signal import lfilter
+from scipy.spatial import KDTree
 from scipy.stats import norm
 
 import dmapdist
+from dmapdist.cli import main
 
 STEP = 0.25
 
@@ -89,3 +91,68 @@ def test_lorenz_forecasts_agree_with_an_ensemble():
     ensemble, climate = lorenz(clouds.reshape(-1, 3), 8)[:, :, 2].reshape(20, 150, 8), points[:, 2].std()
     assert np.sqrt(np.mean((mean - ensemble).mean(axis=1) ** 2)) < 0.2 * climate
     assert np.abs(np.sqrt(mean.var(axis=1) + (std**2).mean(axis=1)) - ensemble.std(axis=1)).mean() < 0.15 * climate
+
+
+def coverage(found, truth):
+    return (abs(found["mean"].values - truth) <= 2 * found["std"].values).mean(axis=0)
+
+
+def test_noisy_lorenz_starts_beat_five_analogs_and_have_an_honest_spread():
+    path = lorenz(np.array([[2.0, -1, 22]]), 7200)[0, 200:]
+    result = dmapdist.diffusion_map(dmapdist.open_points(path[:5000], time=0.1), epsilon=4.0, tol=1e-2)
+    rows, leads = np.arange(5000, 6980), np.arange(1, 21)
+    starts = path[rows] + np.random.default_rng(0).normal(0, 0.1, (len(rows), 3))
+    found, truth = dmapdist.forecast(result, path[:5000, 0], starts, 20), path[rows[:, None] + leads, 0]
+    analogs = path[KDTree(path[:4980]).query(starts, 5)[1][:, :, None] + leads, 0].mean(axis=1)
+    ratios = np.square(found["mean"].values - truth).mean(axis=0) / np.square(analogs - truth).mean(axis=0)
+    assert (ratios[[4, 9, 19]] < 1).all()
+    assert ((coverage(found, truth) > 0.9) & (coverage(found, truth) < 0.99)).all()
+
+    far = dmapdist.forecast(result, path[:5000, 0], [[1e4, -1e6, 0.0]], 20)
+    assert far.isolated.all() and (abs(far["mean"]) < 40).all() and ((far["std"] > 7) & (far["std"] < 40)).all()
+
+
+def test_a_double_wells_spread_holds_its_outcomes():
+    x, kicks = np.ones(40), np.random.default_rng(0).normal(0, 0.6 * 0.1**0.5, (500, 40))
+    runs = np.array([x := x + 0.1 * (x - x**3) + kick for kick in kicks])[100:].T
+    points = dmapdist.open_points(runs[:12].reshape(-1, 1), trajectory=np.repeat(np.arange(12), 400))
+    result = dmapdist.diffusion_map(points, epsilon=0.02)
+    windows = np.lib.stride_tricks.sliding_window_view(runs[12:], 41, axis=1)[:, ::4].reshape(-1, 41)
+    held = coverage(dmapdist.forecast(result, "points", windows[:, :1], 40), windows[:, 1:])
+    assert ((held > 0.9) & (held < 0.99)).all()
+
+
+@pytest.fixture(scope="module")
+def ocean():
+    waves = np.cos(np.arange(330)[:, None] / 5 - np.arange(6)) + np.random.default_rng(0).normal(0, 0.05, (330, 6))
+    waves[:, 1] = np.nan
+    coords = {"time": xr.date_range("1990", periods=330, freq="MS"), "lat": [0.0, 5]}
+    return xr.DataArray(waves.reshape(-1, 2, 3), coords, ("time", "lat", "lon"), "sst")
+
+
+def test_a_field_is_forecast_as_each_of_its_cells(ocean, client, monkeypatch):
+    result = dmapdist.diffusion_map(dmapdist.open_points(ocean[:300], delays=2), n_modes=6, epsilon=2.0)
+    monkeypatch.setattr("dmapdist.analysis.dynamics.forecasting._OUTCOMES_AT_ONCE", 4000)
+    found = dmapdist.forecast(result, ocean, ocean[298:327], 3, client=client)
+    assert found["std"].dims == ("time", "lead", "lat", "lon") and found["std"][:, :, 0, 1].isnull().all()
+    assert float(np.square(found["mean"].sel(lead=3) - ocean.shift(time=-3)).mean()) < 0.06**2
+    cell = dmapdist.forecast(result, ocean[:, 1, 2], ocean[298:327], 3)
+    for name in ("mean", "std"):
+        np.testing.assert_allclose(found[name][:, :, 1, 2], cell[name], atol=1e-6)
+    with pytest.raises(dmapdist.InputError, match="always missing"):
+        dmapdist.forecast(result, ocean.where(ocean < 1), ocean[-3:], 1)
+
+
+def test_the_command_forecasts_from_the_newest_data(ocean, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    ocean.to_dataset().assign(index=ocean[:, 0, 0].drop_vars("lat")).to_netcdf("sst.nc")
+    np.savetxt("index.csv", ocean[:, 0, 0], header="index", comments="")
+    result = dmapdist.diffusion_map(dmapdist.open_points("sst.nc", delays=2), n_modes=6, epsilon=2.0, output="fit")
+    expected = dmapdist.forecast(result, ocean, ocean[-3:], 2)["mean"]
+    index = ["--observable", "index"]
+    for options in ([], ["--observable", "sst"], index, [*index, "--observed", "index.csv"]):
+        assert main(["forecast", "fit", "sst.nc", "out", "--steps", "2", "--overwrite", *options]) == 0
+        found = dmapdist.open_result("out")
+        assert found.time.values == ocean.time.values[-1:]
+        np.testing.assert_allclose(found["mean"], expected[..., 0, 0] if "index" in options else expected, atol=1e-5)
+    assert main(["forecast", "fit", "sst.nc", "other", "--steps", "2", "--observable", "absent"]) == 65

@@ -1,0 +1,1 @@
+"""How a forecast is made: a library of past states, predictors on it, and their validation."""
