@@ -157,7 +157,7 @@ def _moments(session: Session, table: Table, width: int, places: Array | None, l
         _sum_up, [(run, *shared, where, lags) for run in runs_of(pieces, session.runner.threads)]
     )
     # Each run's sums are about a row of its own, so that a large mean costs no digits.
-    gram, origin = sum(part[0] for part in parts), parts[0][1]
+    gram, origin = np.sum([part[0] for part in parts], axis=0), parts[0][1]
     products, squares = 0.0, 0.0
     for own_gram, own_origin, own_products, own_squares in parts:
         moved = own_origin - origin

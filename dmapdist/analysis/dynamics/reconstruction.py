@@ -62,11 +62,11 @@ def reconstruct(
         if field is None:
             inner, shapes = (slopes, np.eye(slopes.shape[1])) if slopes.shape[1] < len(slopes) else (inner, shapes)
             shapes = replace(fitted.recipe, delays=0).undo(shapes, differences=True)
-        shapes = {name: session.share(part) for name, part in maps.split(shapes).items()}
+        shared = {name: session.share(part) for name, part in maps.split(shapes).items()}
         pieces = split_rows(frame.size, maps.width, session.runner.threads)
         answer = session.answer(frame, pieces, maps.specs)
         tables = session.table("eigenvector"), session.share(places), session.share(inner)
-        make = partial(_rows, *tables, shapes, moments.means, white, lags, maps.dtype)
+        make = partial(_rows, *tables, shared, moments.means, white, lags, maps.dtype)
         reach = np.searchsorted(places, [(piece.start, piece.stop + lags[-1]) for piece in pieces]).tolist()
         answer.put(make, [(piece, piece, slice(*samples)) for piece, samples in zip(pieces, reach, strict=True)])
         share = {"explained_variance": judged.explained(mix)}
@@ -117,5 +117,6 @@ def _rows(
     spread = spread_over_lags(np.c_[np.ones(len(values)), values], places[samples][:, 0].astype(int), lags, piece)
     # A short segment may have dates that no delay reaches.
     counts = np.where(spread[:, :, 0].any(axis=1), spread[:, :, 0].sum(axis=1), np.nan)
-    amplitudes = (spread[:, :, 1:].reshape(len(spread), -1) / counts[:, None] @ inner[0 : inner.shape[0]]).astype(dtype)
+    averaged = spread[:, :, 1:].reshape(len(spread), -1) / counts[:, None]
+    amplitudes: Array = (averaged @ inner[0 : inner.shape[0]]).astype(dtype)
     return {name: amplitudes @ np.asarray(part.array[0 : part.shape[0]], dtype) for name, part in shapes.items()}

@@ -133,8 +133,8 @@ def _solve(session: Session, n: int, frame_modes: int | None) -> _Forms:
     matrices = _galerkin(weights[nodes] / weights[nodes].sum(), vectors[nodes], gradients, eigenvalues, first)
 
     # A smaller frame is judged by the usual one, and that by two thirds of itself.
-    found = _eigenforms(*matrices, size, first)
-    other = _eigenforms(*matrices, len(eigenvalues) if size < len(eigenvalues) else 2 * size // 3, first)
+    found = _eigenforms(matrices, size, first)
+    other = _eigenforms(matrices, len(eigenvalues) if size < len(eigenvalues) else 2 * size // 3, first)
     if len(found.eigenvalues) < n:
         raise SettingsError(f"These modes resolve only {len(found.eigenvalues)} forms. Fit more, or ask for fewer.")
     coarse, fine = (found, other) if size < len(eigenvalues) else (other, found)
@@ -161,7 +161,7 @@ def _gradients(points: Array, weights: Array, vectors: Array, nodes: Array, wind
     mean, products = np.split(np.vstack(means), [both.shape[1]], axis=1)
     covariance = products.reshape(len(nodes), axes, -1) - mean[:, :axes, None] * mean[:, None]
     spreads, directions = np.linalg.eigh(covariance[:, :, :axes])
-    tangent = max(np.count_nonzero(np.median(spreads - _LEAST_SPREAD * spreads[:, -1:], axis=0) > 0), 1)
+    tangent = max(int((np.median(spreads - _LEAST_SPREAD * spreads[:, -1:], axis=0) > 0).sum()), 1)
     along = directions[:, :, -tangent:].transpose(0, 2, 1) @ covariance[:, :, axes:]
     return along / (spreads[:, -tangent:, None] + window / 100)
 
@@ -188,9 +188,10 @@ def _galerkin(weights: Array, vectors: Array, gradients: Array, eigenvalues: Arr
     return [np.asarray(sum(wedge(values, slope) for slope in slopes)), divergence + curl, errors]
 
 
-def _eigenforms(gram: Array, energy: Array, errors: Array, size: int, first: float) -> _Forms:
+def _eigenforms(matrices: list[Array], size: int, first: float) -> _Forms:
     """Of the first ``size`` modes. The Gram matrix is singular, so it goes on the side of the pencil that may be."""
     j, i = np.tril_indices(size + 1, -1)
+    gram, energy, errors = matrices
     gram, energy = gram[: len(i), : len(i)], energy[: len(i), : len(i)]
     shares, vectors = scipy.linalg.eigh(first * gram, first * gram + energy + np.diag(errors[: len(i)]))
     kept = np.flatnonzero(shares > 1e-6)[::-1]

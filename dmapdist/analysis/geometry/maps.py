@@ -53,7 +53,7 @@ class Maps(NamedTuple):
         """(row, feature) as (row, cell) for each variable. Cells without data are NaN."""
         if not self.cells:
             return {name: rows.astype(self.dtype) for name in self.specs}
-        found = {}
+        found: Rows = {}
         for name, (columns, cells) in self.cells.items():
             found[name] = np.full((len(rows), math.prod(self.specs[name].sizes.values())), np.nan, self.dtype)
             found[name][:, cells] = rows[:, columns]

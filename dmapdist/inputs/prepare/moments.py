@@ -40,7 +40,14 @@ def principal_axes(values: Any, mean: Array, scale: Array, count: int, run: Run)
         size = 8 * features * (features if block is None else block.shape[1])
         return total(values, run, _scatter_times, size, mean, scale, block) / samples
 
-    if features <= max(_WHOLE_COVARIANCE, 4 * count):
+    return leading_axes(covariance_times, features, count, _WHOLE_COVARIANCE)
+
+
+def leading_axes(
+    covariance_times: Callable[[Array | None], Array], features: int, count: int, most_whole: int
+) -> tuple[Array, Array]:
+    """``covariance_times(None)`` is the matrix itself, which is formed for up to ``most_whole`` features."""
+    if features <= max(most_whole, 4 * count):
         variances, axes = _leading(covariance_times(None), count)
     else:
         variances, axes = _krylov_axes(covariance_times, features, count)
@@ -72,12 +79,17 @@ def _leading(matrix: Array, count: int) -> tuple[Array, Array]:
     return values[::-1], vectors[:, ::-1]
 
 
+def tasks_for(result_bytes: int) -> int:
+    """How many may each return this much."""
+    return int(np.clip(_RETURNED_BYTES // result_bytes, 2, _MOST_TASKS))
+
+
 def total(values: Any, run: Run, function: Callable[..., Array], result_bytes: int, *arguments: Any) -> Array:
     """One pass: the sum of ``function(values, ranges, *arguments)`` over tasks, each with a list of ranges of rows."""
     ranges = steps(values.shape)
     # Workers cannot read NumPy data or a Dask array for themselves.
     local = isinstance(values, np.ndarray) or is_dask(values)
-    tasks = 1 if local else int(np.clip(_RETURNED_BYTES // result_bytes, 2, _MOST_TASKS))
+    tasks = 1 if local else tasks_for(result_bytes)
     size = -(-len(ranges) // tasks)
     calls = [(values, ranges[first : first + size], *arguments) for first in range(0, len(ranges), size)]
     return np.asarray(sum((run_here if local else run)(function, calls)))

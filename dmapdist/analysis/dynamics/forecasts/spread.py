@@ -12,7 +12,7 @@ _FITTING_ROUNDS = 20
 # Two standard deviations must hold between these shares of the held-out outcomes.
 _COVERAGE = (0.95, 0.96)
 # Climates drift, so they must also hold the first share in every block of time, unless that takes the second overall.
-_BLOCK_COVERAGE = (0.93, 0.975)
+_BLOCK_COVERAGE = (0.93, 0.97)
 # A start's noise shows only across the data's plane, where it may be small by chance, and it does its harm along it.
 _HIDDEN_NOISE = 27.0
 # Less noise than this share of the analogs' variance does not show at all.

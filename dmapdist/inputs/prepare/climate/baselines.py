@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import xarray as xr
@@ -19,8 +19,11 @@ from dmapdist.inputs.views import map_rows
 _LAST_DAY = 366
 
 
-class _Baseline(Step):
-    """New data loses the fit's baseline, and not one of its own."""
+class _Baseline:
+    """What both steps share. New data loses the fit's baseline, and not one of its own."""
+
+    NAME: ClassVar[str]
+    learnt: dict[str, Array]
 
     def check(self, points: Points) -> None:
         if any(points.period or ()):
@@ -36,7 +39,7 @@ class _Baseline(Step):
         return times
 
 
-class Anomalies(_Baseline):
+class Anomalies(_Baseline, Step):
     NAME, ORDER = "anomalies", 20
     OPTIONS = (
         Option(
@@ -67,7 +70,7 @@ class Anomalies(_Baseline):
         return replace(points, values=values)
 
 
-class Detrending(_Baseline):
+class Detrending(_Baseline, Step):
     NAME, ORDER = "detrend", 30
     OPTIONS = (
         Option("detrend", "remove each feature's linear trend", parse=bool, clean=one_of("detrend", True, False)),

@@ -36,7 +36,7 @@ class _Model(NamedTuple):
     damping: Array
     """For each component, the noise's variance over its own."""
 
-    def __call__(self, block: Array) -> Array:
+    def fill(self, block: Array) -> Array:
         absent = np.isnan(block)
         if not absent.any():
             return block
@@ -83,7 +83,7 @@ class Gaps(Step):
                 "%s of %s samples lack values, and are left out.",
                 *(f"{n:,}" for n in (points.count - kept.count, points.count)),
             )
-        return replace(kept, values=map_rows(kept.values, _Model(**self.learnt))) if self._fills else kept
+        return replace(kept, values=map_rows(kept.values, _Model(**self.learnt).fill)) if self._fills else kept
 
     @property
     def _fills(self) -> bool:

@@ -10,6 +10,7 @@ import xarray as xr
 
 from dmapdist.checks import check
 from dmapdist.errors import InputError
+from dmapdist.inputs.matching import listed
 from dmapdist.inputs.options import Option
 from dmapdist.inputs.prepare.step import Step
 
@@ -23,7 +24,7 @@ def _clean(given: Any) -> dict[str, Any]:
         pairs = (word.split("=", 1) for word in given)
         given = {name: [*map(_number, text.split(","))] if "," in text else _number(text) for name, text in pairs}
     check("sel", given, isinstance(given, Mapping) and len(given) > 0, _EXPECTED)
-    found = {}
+    found: dict[str, Any] = {}
     for name, wanted in given.items():
         if isinstance(wanted, str) and wanted.count("..") == 1:
             wanted = slice(*(_number(end.strip()) if end.strip() else None for end in wanted.split("..")))
@@ -59,10 +60,14 @@ class Selection(Step):
     NAME, ORDER = "sel", 0
     OPTIONS = (Option("sel", "a part of a field: lat=-30..30 level=500", "NAME=WHAT", many=True, clean=_clean),)
 
+    def check_axes(self, names: set[str]) -> None:
+        for name in self.given["sel"].keys() - names:
+            raise InputError(f"sel names {name!r}, but the input's coordinates are: {listed(sorted(names))}.")
+
     def select(self, array: xr.DataArray, sample_dim: str, new_data: bool) -> xr.DataArray:
         for name, wanted in self.given["sel"].items():
             # One of several variables may lack a coordinate, and new data may have been cut already.
-            if name not in array.coords or not array[name].ndim:
+            if name not in (*array.coords, *array.dims) or not array[name].ndim:
                 continue
             label = array[name]
             if label.ndim > 1:
