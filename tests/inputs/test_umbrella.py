@@ -67,6 +67,22 @@ def test_periodic_windows_from_the_command_line(tmp_path):
     assert found.stderr.max() < 0.2
 
 
+def test_periods_that_arrays_do_not_declare():
+    centers = np.linspace(-0.5, 0.5, 10, endpoint=False)
+    turns = (centers[:, None] + np.random.default_rng(0).normal(0, 0.05, (10, 500)) + 0.5) % 1 - 0.5
+
+    def weights(period, **more):
+        runs = list(period * turns[:, :, None])
+        return open_points(runs, kt=1, centers=period * centers, kappa=400 / period**2, **more).weights
+
+    expected = weights(3, restraint_period=3)
+    assert np.ptp(np.log(expected)) < 0.5
+    for period in (2 * np.pi, 360):
+        np.testing.assert_allclose(weights(period), expected, rtol=1e-5)
+    with pytest.raises(InputError, match="restraint_period="):
+        weights(3)
+
+
 @pytest.mark.parametrize("centers", [CENTERS, [-1, 1], [-0.6, -0.2, 0.2]])
 def test_windows_are_not_pooled_by_their_own_bias(centers):
     with pytest.raises(InputError, match=r"same ensemble.*centers= and kappa="):
@@ -92,6 +108,7 @@ def test_runs_of_one_ensemble_are_pooled_whatever_their_biases(count):
         ({"kappa": None}, SettingsError, "both"),
         ({"kappa": [1, 2]}, SettingsError, "shape"),
         ({"kappa": -1}, SettingsError, "not negative"),
+        ({"bias": None, "restrained": "x", "centers": CENTERS[::-1]}, InputError, "cannot have come"),
         ({"bias": None}, SettingsError, "restrained="),
     ],
 )

@@ -14,6 +14,8 @@ from dmapdist.errors import InputError
 _VALUES_AT_ONCE = 2**17
 _PILOT_ROWS = 200
 _TOLERANCE = 1e-7
+_UNLIKELY, _MOST_UNLIKELY = 1e-4, 0.02
+"""In equilibrium, about the first share of a window's samples are that unlikely. The second is allowed."""
 _LARGEST_VARIANCE = 1.0
 """Of a difference of free energies in kT, if all samples were independent."""
 
@@ -69,6 +71,14 @@ def solve(windows: Windows) -> tuple[Array, Array]:
     pilot = replace(windows, samples=[own[:: -(-len(own) // _PILOT_ROWS)] for own in windows.samples])
     free, _, _ = _minimise(pilot, np.zeros(len(windows.centers)))
     free, gradient, hessian = _minimise(windows, free)
+    # Under the right restraints, a window's own samples are as likely to be its own as the solution expects.
+    for window, own in enumerate(pilot.samples):
+        expected = 1 - hessian[window, window] / windows.counts[window]
+        if np.mean(windows.weigh(free, own)[1][:, window] < _UNLIKELY * expected) > _MOST_UNLIKELY:
+            raise InputError(
+                f"Many samples of window {window} cannot have come from its restraint. Check the order and the units "
+                "of centers, give restraint_period= for a periodic coordinate, and skip equilibration with rows=."
+            )
     # The Hessian is the Laplacian of the windows' overlap, whose weakest cut bounds what they can tell.
     strengths, cuts = scipy.linalg.eigh(hessian + windows.counts.sum())
     if np.ptp(cuts[:, 0]) ** 2 > _LARGEST_VARIANCE * strengths[0] or np.abs(gradient / windows.counts).max() > 1e-4:

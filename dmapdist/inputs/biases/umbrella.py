@@ -23,6 +23,8 @@ BLOCKS = 32
 """Of time, for standard errors, which are then themselves known to an eighth."""
 BLOCK_LABEL = "umbrella_block"
 """Each sample's window × BLOCKS + its block of time. The attribute ``shifts`` is ``shifts_without_blocks`` as JSON."""
+_UNREACHABLE = 50.0
+"""An energy in kT."""
 _LARGEST_MISMATCH = 0.05
 """In kT, between a recorded bias and the restraint, which is typically 0.5. Rounded text stays below it."""
 
@@ -49,6 +51,8 @@ OPTIONS = (
            partial(_numbers, "kappa", 0.0)),
     Option("restrained", "the features that the centers refer to (default: all, or those that explain the bias)",
            many=True, clean=lambda names: np.ravel(names).tolist()),
+    Option("restraint_period", "of those features, 0 for none (default: the input's, or 2 pi or 360 if a seam shows)",
+           "P", float, True, partial(_numbers, "restraint_period", 0.0)),
 )  # fmt: skip
 
 
@@ -63,9 +67,12 @@ def weigh_windows(runs: list[Opened], kt: float, options: Mapping[str, Any]) -> 
     recorded = [None if parts[part].weights is None else (parts[part].weights, rows) for part, rows in spans]
     for columns in _candidates(parts[0], centers.shape[1], options.get("restrained"), None not in recorded):
         values = [spool(_checked(take_columns(part.values, columns))) for part in parts]
-        period = np.array([(parts[0].period and parts[0].period[column]) or 0.0 for column in columns])
+        declared = [(parts[0].period and parts[0].period[column]) or 0.0 for column in columns]
+        period = np.array(options.get("restraint_period", declared))
+        if period.shape not in ((1,), (len(columns),)):
+            raise SettingsError("restraint_period must be one number, or one for each restrained coordinate.")
         samples = [spool(_rows_of(values[part], rows)) for part, rows in spans]
-        windows = Windows(samples, centers, stiffness, period)
+        windows = _across_seams(Windows(samples, centers, stiffness, period * np.ones(len(columns))))
         if (wrong := _first_mismatch(windows, recorded, kt)) is None:
             break
     else:
@@ -136,6 +143,18 @@ def _checked(values: Any) -> Iterator[Array]:
 def _rows_of(values: Any, rows: slice) -> Iterator[Array]:
     step = 2**20
     return (np.asarray(values[start : min(start + step, rows.stop)]) for start in range(rows.start, rows.stop, step))
+
+
+def _across_seams(windows: Windows) -> Windows:
+    """Arrays and tables declare no period. An angle shows by samples that lie a whole turn from their centers."""
+    ends = np.array([[own.min(axis=0), own.max(axis=0)] for own in windows.samples])
+    extent, period = np.ptp(ends, axis=(0, 1)), windows.period.copy()
+    apart = np.abs(ends - windows.centers[:, None])
+    beyond = windows.stiffness[:, None] * apart**2 / 2 > _UNREACHABLE
+    for turn in (2 * np.pi, 360.0):
+        seam = (beyond & (np.abs(apart - turn) < turn / 4)).any(axis=(0, 1))
+        period[seam & (period == 0) & (extent < 1.001 * turn)] = turn
+    return replace(windows, period=period)
 
 
 def _first_mismatch(windows: Windows, recorded: list[Any], kt: float) -> int | None:
