@@ -54,3 +54,11 @@ def peptide(dihedrals, step=1.0):
             atoms[-1] + 0.05 * along + 0.14 * (np.cos(angle) * np.cross(normal, along) + np.sin(angle) * normal)
         )
     return mdtraj.Trajectory(np.stack(atoms, axis=1), topology, step * np.arange(len(dihedrals)))
+
+
+def write_peptide(path):
+    """A run in which one dihedral hops between two wells or, for a PDB file, its first frame."""
+    rng = np.random.default_rng(0)
+    angles = np.pi + 0.1 * relaxing(rng, (6, 3000), 2).T
+    angles[:, 2] = 1.6 + 0.7 * hopping(rng, lambda x: well(x, 3), 1, 3000, step=0.05)[0][0]
+    peptide(angles[:1] if str(path).endswith(".pdb") else angles).save(path)

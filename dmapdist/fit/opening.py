@@ -61,10 +61,15 @@ def open_fitting(
     scratch_bytes = points.count * 8 * (2 * points.features + settings.n_modes + 8)
     with open_runner(client, resources) as runner, open_scratch(runner, resources, workspace, scratch_bytes) as scratch:
         require_readable(runner, points)
+        if settings.period is not None and points.pending and points.recipe.steps_around_scaling()[1]:
+            # The periods are the input's, and a step makes other features of those.
+            declared = tuple(period or None for period in settings.periods(points.features).tolist())
+            points, settings = replace(points, period=declared), replace(settings, period=None)
         labelled = runner.survive(partial(resolve_once, points, runner, scratch))
         if settings.kernel_object.metric == "cosine":
             labelled = with_unit_length(labelled)
-        if settings.period is not None and labelled.recipe.projects and not _is_declared(settings, labelled):
+        projected = labelled.recipe.projects or labelled.recipe.steps_around_scaling()[1]
+        if settings.period is not None and projected and not _is_declared(settings, labelled):
             raise SettingsError("A period cannot be given for scaled or projected features. Scale the others yourself.")
         if settings.period is None:
             settings = replace(settings, period=labelled.period)

@@ -141,7 +141,13 @@ def test_refusals(chain, top, tmp_path):
     path = saved(chain, tmp_path / "run.xtc")
     (tmp_path / "empty.dcd").write_bytes(b"")
     (tmp_path / "stub.xtc").write_bytes((tmp_path / "run.xtc").read_bytes()[:40])
+    chain[:3].save(tmp_path / "v.trr")
+    velocities = bytearray((tmp_path / "v.trr").read_bytes())
+    second = len(velocities) // 3 + 52
+    velocities[second : second + 8] = bytes(4) + velocities[second : second + 4]
+    (tmp_path / "v.trr").write_bytes(velocities)
     for error, message, arguments in [
+        (InputError, "only velocities", (tmp_path / "v.trr", top)),
         (SettingsError, "needs topology=", (path,)),
         (InputError, "has 12 atoms, but the topology has 3", (path, chain.topology.subset([0, 1, 2]))),
         (InputError, "no topology file", (path, "absent.pdb")),

@@ -59,6 +59,9 @@ def test_angles_do_not_depend_on_their_seam(tmp_path):
         np.testing.assert_allclose(np.cos(points.recipe.undo(values) - angles - turn), 1, atol=1e-9)
         found.append(abs(values))
     np.testing.assert_allclose(*found, atol=1e-7)
+    result = diffusion_map(open_points(angles % (2 * np.pi), tica=2, tica_lag=3), period=2 * np.pi, n_modes=1)
+    np.testing.assert_allclose(abs(result.points), found[0][:, :2], atol=1e-7)
+    assert not any(result.attrs["period"])
 
 
 def test_refusals():

@@ -86,7 +86,9 @@ def transition_rate(
             doubts = {"the rows are too far apart in time": rate > _MOST_CHANGES * (1 - share)}
             rate, error = max(rate, 0) / step, error / step
             speed = rate * share / flux if flux else 0.0
-        doubts["its error is over half its size"] = not error < _LARGEST_ERROR * rate
+        # Rows that are no series may be sorted, which inflates the error. Their carriers show what they can tell.
+        if lag or "segment" in fitted.result.variables:
+            doubts["its error is over half its size"] = not error < _LARGEST_ERROR * rate
         if reasons := [reason for reason, holds in doubts.items() if holds]:
             log.warning("The rate is unresolved: %s.", ", and ".join(reasons))
         pieces, spec = session.pieces(8), Spec("share in the transitions per unit of time", {}, f"1/({units})")

@@ -31,6 +31,7 @@ def test_diffusion_gives_the_exact_rate(height, method):
     assert float(found.passage_time) == pytest.approx(4 * passage_in_double_well(height), rel=0.01)
     assert float(found.flux.sum()) == pytest.approx(float(found.rate) / 2, rel=1e-3)
     assert abs(GRID[found.flux.values.argmax()]) < 0.05
+    assert not found.unresolved
 
 
 @pytest.mark.parametrize("kernel", ["gaussian", "adaptive"])

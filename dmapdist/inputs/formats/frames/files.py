@@ -24,6 +24,8 @@ _ATOMS_AT_ONCE = 2**18
 _ATOMS_WORTH_A_SEEK = 1000
 _PROBED_TIMES = 17
 _PICOSECONDS_PER_AKMA = 0.04888821
+_TRR_SIZE = np.arange(52, 56)
+"""The bytes of a frame's header that give the size of its positions."""
 _OUTPUT = threading.Lock()
 
 
@@ -58,6 +60,12 @@ class TrajectoryFile:
             raise InputError(f"MDTraj reads only local files, so {location} must first be copied to a disk.")
         with _opened(location, kind) as handle:
             count = len(handle if kind == "DCD" else handle.offsets)
+            if (
+                kind == "TRR"
+                and not np.memmap(location.path, "u1", "r")[handle.offsets[:, None] + _TRR_SIZE].any(1).all()
+            ):
+                # MDTraj would give whatever was in memory.
+                raise ValueError("some frames hold only velocities or forces. Extract the others with gmx trjconv.")
             file = cls(location, kind, count, _decode(handle, kind, 0, 1)[0].shape[1])
         try:
             last = next(file.read(range(count - 1, count)))
