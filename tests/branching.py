@@ -2,8 +2,10 @@
 
 from typing import NamedTuple
 
+import anndata
 import numba
 import numpy as np
+import pandas as pd
 import scipy.sparse
 
 FORKS = (-1, 0, 0, 1, 1, 2, 2, 6, 6)
@@ -76,3 +78,13 @@ def _draw(tables, start, end, along, depths, genes, seed):
             row[gene] = 0
         pointers[cell + 1] = used
     return data[:used], columns[:used], pointers
+
+
+def write_branching_counts(path):
+    """A file as the manual's reader has it: stem cells that become red or white ones. The first is the earliest."""
+    parents = (-1, 0, 0)
+    cells = grow(600, 0, parents)
+    cells = Cells(*(part[np.argsort(cells.time)] for part in cells))
+    obs = pd.DataFrame({"cell_type": np.array(["stem", "red", "white"])[cells.branch]}, [f"c{i}" for i in range(600)])
+    var = pd.DataFrame(index=[f"gene{i}" for i in range(400)])
+    anndata.AnnData(counts_of(cells, 400, 400, 0, parents), obs, var).write_h5ad(path)
