@@ -1,6 +1,7 @@
 """Options that several commands share. Their names mirror the Python arguments."""
 
 import argparse
+from collections.abc import Iterable
 from typing import Any
 
 from dmapdist.periods import period
@@ -60,7 +61,7 @@ def add_compute_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--quiet", action="store_true", help="log only warnings")
 
 
-def given(options: argparse.Namespace, names: tuple[str, ...]) -> dict[str, Any]:
+def given(options: argparse.Namespace, names: Iterable[str]) -> dict[str, Any]:
     """The named options that the user set, as keyword arguments."""
     values = {name: getattr(options, name) for name in names if getattr(options, name) is not None}
     if len(values.get("period", ())) == 1:

@@ -13,6 +13,7 @@ import xarray as xr
 
 from dmapdist.errors import InputError
 from dmapdist.inputs.fields.meanings import holds_dates, is_time
+from dmapdist.inputs.fields.members import match_members
 from dmapdist.inputs.fields.variables import side_by_side
 from dmapdist.inputs.formats.arrays import sliceable
 from dmapdist.inputs.formats.dispatch import is_path, read_source
@@ -117,6 +118,8 @@ def _read_variables(
 
 
 def _of_kept_rows(given: Any, points: Points, whole: list[Points]) -> Any:
+    if isinstance(given, xr.DataArray) and points.recipe.stacked in given.dims:
+        return match_members(given, xr.Dataset(coords=points.sample_labels), points.sample_dim, "The array given")
     total = sum(part.count for part in whole)
     if total == points.count or np.ndim(given) != 1 or np.shape(given) != (total,):
         return given

@@ -9,6 +9,7 @@ import pandas as pd
 import xarray as xr
 
 from dmapdist.errors import InputError
+from dmapdist.inputs.fields.members import MEMBER
 from dmapdist.inputs.formats.request import Opened, Request
 from dmapdist.inputs.matching import listed, match_features, take_features
 from dmapdist.inputs.points import Points
@@ -43,11 +44,24 @@ def end_to_end(read: Read, request: Request, kt: float | None) -> Points:
     points = parts[0] if len(parts) == 1 else _join(parts, names)
     if files == len(read) > 1:
         points.sample_labels[FILE].attrs["names"] = [name for name, _ in read]
+    for key, label in list(points.sample_labels.items()):
+        # Reanalyses call themselves member 0.
+        if (
+            label.attrs == MEMBER
+            and not opened[0].ingested
+            and key not in (request.trajectory, points.recipe.stacked)
+            and _is_constant(key, parts)
+        ):
+            del points.sample_labels[key]
     if request.gaps and points.recipe.grid and not request.like:
         points = _without_empty_cells(points)
     reading = points.recipe.reading | ({"rows": rows} if rows else {})
     is_biased = kt is not None or any(part.recipe.biased for part in parts)
     return replace(points, recipe=replace(points.recipe, biased=is_biased, reading=reading))
+
+
+def _is_constant(key: str, parts: list[Points]) -> bool:
+    return len({str(part.sample_labels[key][:1].values) for part in parts}) == 1
 
 
 def _numbered(points: Points, first: int) -> Points:

@@ -59,7 +59,7 @@ def test_different_quantities_never_follow_one_another():
         open_points([field("tas").where(lambda tas: tas.lat > 0), field("tas")])
 
 
-def test_variables_from_several_files_and_grids(tmp_path, client):
+def test_variables_from_several_files_and_grids(tmp_path):
     sst = field("sst").where(lambda sst: (sst.lat > 0) | (sst.lon > 0))
     later = pd.date_range("1992", periods=96, freq="ME")
     wind = xr.Dataset({name: 50 * field(name, 1.0, (10.0, 50), later) for name in "uv"})
@@ -71,9 +71,9 @@ def test_variables_from_several_files_and_grids(tmp_path, client):
         weighted = (array - array.mean("time")) * np.cos(np.radians(array.lat)) ** 0.5
         expected[name] = weighted * np.sqrt(shares[name] / weighted.var("time").sum())
     points = open_points(files, variable=list(arrays), feature_weights="coslat", variable_weights={"v": 4})
-    result = diffusion_map(points, output=tmp_path / "out.zarr", client=client, **FIT)
+    result = diffusion_map(points, output=tmp_path / "out.zarr", **FIT)
     maps = on_grid(result, result.points)
-    assert (maps.sst.dims, maps.v.dims) == (("time", "lat", "lon"), ("time", "lat_v", "lon"))
+    assert (maps.sst.dims, maps.v.dims) == (("time", "lat", "lon"), ("time", "lat_u", "lon"))
     for name in arrays:
         np.testing.assert_allclose(maps[name], expected[name], atol=1e-12)
     np.testing.assert_array_equal(result.time, MONTHS[12:])
@@ -82,6 +82,10 @@ def test_variables_from_several_files_and_grids(tmp_path, client):
     np.testing.assert_allclose(patterns(result)["u"], patterns(result, wind.u[:84].values), atol=1e-9)
     again = diffusion_map(points, like=result, n_modes=2)
     np.testing.assert_array_equal(again.points, result.points)
+    assert main(["ingest", files, str(tmp_path / "in.zarr"), "--variable", "sst,u,v"]) == 0
+    ingested = open_points(tmp_path / "in.zarr", feature_weights="coslat", variable_weights=[1, 1, 4])
+    for stored in (ingested, prepare_like(result, tmp_path / "in.zarr")):
+        np.testing.assert_allclose(rows(stored), result.points, atol=1e-12)
 
 
 def test_variables_in_their_own_units_and_refusals():
@@ -114,6 +118,8 @@ def test_members_are_trajectories_and_are_matched(ensemble, tmp_path, labelled):
     listed = open_points(list(ensemble), delays=2, weights=group.w.values.ravel())
     np.testing.assert_array_equal(rows(points), rows(listed))
     np.testing.assert_array_equal(points.read(slice(0, 282))[1], group.w[:, 2:].values.ravel())
+    given = open_points(ensemble, trajectory="member", delays=2, weights=group.w.T)
+    np.testing.assert_array_equal(given.weights, listed.weights)
     for source in (points, listed):
         result = diffusion_map(source, **FIT | {"epsilon": 10.0})
         given = ensemble.isel(member=[2, 0, 1]) if labelled else ensemble

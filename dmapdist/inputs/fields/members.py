@@ -11,6 +11,8 @@ from dmapdist.inputs.fields.meanings import is_ensemble
 from dmapdist.inputs.formats.request import Request
 from dmapdist.inputs.samples import FILE, INPUT_ROW
 
+MEMBER = {"long_name": "member of the ensemble"}
+
 
 def member_dimension(array: xr.DataArray, samples: Any, request: Request) -> Any:
     others, like = [dim for dim in array.dims if dim != samples], request.like

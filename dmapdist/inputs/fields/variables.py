@@ -58,12 +58,19 @@ def variable_shares(names: Sequence[str], given: Any) -> list[float] | None:
 
 
 def named_grids(recipe: Recipe) -> dict[str, FieldGrid]:
-    """The variables' grids, fit for one Dataset: a name that means something else earlier gets a suffix."""
-    found: dict[str, FieldGrid] = {}
+    """The variables' grids, fit for one Dataset.
+
+    A name that means something else earlier gets, as a suffix, the first variable in which it means the same.
+    """
+    found = {}
     for name, grid in recipe.variables.items():
-        clashing = {key for other in found.values() for key in grid.differences(other)}
-        clashing |= {key for key, label in grid.coords.items() if clashing & set(label.dims)}
-        found[name] = grid.renamed({key: f"{key}_{name}" for key in clashing})
+        names = {}
+        for key in (*grid.sizes, *grid.coords):
+            having = {n: other for n, other in recipe.variables.items() if key in other.sizes or key in other.coords}
+            parts = {key, *(grid.coords[key].dims if key in grid.coords else ())}
+            owner = next(n for n, other in having.items() if not parts & grid.differences(other))
+            names[key] = key if owner == next(iter(having)) else f"{key}_{owner}"
+        found[name] = grid.renamed(names)
     return found
 
 

@@ -16,7 +16,7 @@ from dmapdist.arrays import Array
 from dmapdist.errors import InputError
 from dmapdist.inputs.field_grid import FieldGrid, plain_attributes
 from dmapdist.inputs.fields.meanings import time_dimension
-from dmapdist.inputs.fields.members import member_dimension, member_labels
+from dmapdist.inputs.fields.members import MEMBER, member_dimension, member_labels
 from dmapdist.inputs.formats.request import LAST_RESORT, Format, Opened, Request
 from dmapdist.inputs.formats.zarr_stores import ABSENT_CHUNKS, StoredArray, checked, is_strict, open_zarr
 from dmapdist.inputs.matching import find_features, listed, take_features
@@ -83,7 +83,9 @@ def _read_labelled(
     def read(part: xr.DataArray, beside: dict[Any, xr.DataArray]) -> Opened:
         points = _labelled_points(part, samples, request)
         which = member_labels(part, request, members)
-        labels = {key: xr.Variable(samples, np.broadcast_to(value, points.count)) for key, value in which.items()}
+        labels = {
+            key: xr.Variable(samples, np.broadcast_to(value, points.count), MEMBER) for key, value in which.items()
+        }
         recipe = replace(points.recipe, reading=points.recipe.reading | ({"members": str(members)} if members else {}))
         points = replace(points, sample_labels=points.sample_labels | labels, recipe=recipe)
         quantity, axes = (name, whole.attrs.get("units")), frozenset(map(str, (*whole.dims, *whole.coords)))
@@ -187,12 +189,18 @@ def _with_samples(array: xr.DataArray, request: Request) -> tuple[xr.DataArray, 
     if samples is None and like and any(set(array.dims) == set(grid.sizes) for _, grid, _ in like.fields()):
         samples = like.reading.get("sample_dim", "sample")
         array = array.expand_dims(samples)
-    if samples is None and array.ndim != 2 and not (array.ndim == 1 and (request.series or request.one_of_several)):
+    others = [dim for dim in array.dims if dim != (like.stacked if like else request.trajectory)]
+    if (
+        samples is None
+        and len(others) != 2
+        and array.ndim != 2
+        and not (array.ndim == 1 and (request.series or request.one_of_several))
+    ):
         raise InputError(
             f"Points must have two dimensions (sample, feature), a time dimension or a sample_dim= (--sample-dim), "
             f"and {request.name} has {array.dims}."
         )
-    return array, samples or array.dims[0]
+    return array, samples or (others or array.dims)[0]
 
 
 def _labelled_points(array: xr.DataArray, samples: Any, request: Request) -> Points:
@@ -200,6 +208,8 @@ def _labelled_points(array: xr.DataArray, samples: Any, request: Request) -> Poi
     chunk_rows = array.encoding.get("preferred_chunks", {}).get(samples, 1)
     chunk_rows = chunks[array.dims.index(samples)] if chunks and len(chunks) == array.ndim else chunk_rows
     array = array.transpose(samples, ...)
+    if array.ndim > 2 and not array.size:
+        raise InputError(f"There are no values in {request.name}, whose shape is {dict(array.sizes)}.")
 
     def labels(dimension: Any, renamed: str) -> dict[str, xr.Variable]:
         return {

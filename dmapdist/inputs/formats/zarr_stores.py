@@ -103,7 +103,7 @@ def _has_holes(metadata: Any, place: str, value: Any, byte_range: Any) -> bool:
     """Whether a shard's index, if this is it or the whole shard, lacks an inner chunk that lies within the array."""
     codec, counts = metadata.codecs[0], np.array(metadata.shards) // metadata.chunks
     size = 16 * math.prod(counts) + 4 * (len(codec.index_codecs) - 1)  # a pair of numbers each, and a checksum
-    at_end = codec.index_location.value == "end"
+    at_end = codec.to_dict()["configuration"]["index_location"] == "end"
     is_index = hasattr(byte_range, "suffix") if at_end else getattr(byte_range, "start", None) == 0
     if not (byte_range is None or is_index) or len(value) < size:
         return False

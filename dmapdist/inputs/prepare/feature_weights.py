@@ -25,10 +25,10 @@ def feature_scale(points: Points, weights: Any, opened: list[Opened]) -> Array:
         return _roots(_per_feature(found, recipe.grid, recipe.names), points.features)
     each = weights if isinstance(weights, Mapping) else dict.fromkeys(recipe.variables, weights)
     check("feature_weights", list(each), set(each) <= set(recipe.variables), f"for some of {listed(recipe.variables)}")
-    scale = np.ones(points.features)
+    scale, named = np.ones(points.features), {one.variable: one.named for one in reversed(opened)}
     for name, grid, columns in recipe.fields():
         if name in each:
-            found = _find(each[name], grid, grid.labels(), next(one.named for one in opened if one.variable == name))
+            found = _find(each[name], grid, grid.labels(), named.get(name, {}))
             scale[columns] = _roots(_per_feature(found, grid, None), len(grid.cells))
     return scale
 
