@@ -15,6 +15,7 @@ from dmapdist.fit.costly import resolve_once
 from dmapdist.fit.fitting import Fitting
 from dmapdist.fit.like.reference import Reference, open_reference
 from dmapdist.fit.methods.running import choose_rider
+from dmapdist.fit.passes import require_room_to_read
 from dmapdist.fit.settings import Settings
 from dmapdist.fit.survey import survey_points
 from dmapdist.fit.target import open_target
@@ -65,6 +66,7 @@ def open_fitting(
             # The periods are the input's, and a step makes other features of those.
             declared = tuple(period or None for period in settings.periods(points.features).tolist())
             points, settings = replace(points, period=declared), replace(settings, period=None)
+        require_room_to_read(points, runner)
         labelled = runner.survive(partial(resolve_once, points, runner, scratch))
         if settings.kernel_object.metric == "cosine":
             labelled = with_unit_length(labelled)

@@ -3,10 +3,14 @@
 from dataclasses import fields, replace
 from typing import Any
 
+from dmapdist.fit.choice.costs import Cost
 from dmapdist.fit.choice.plan import choose_operator, first_accuracy, make_plan
+from dmapdist.fit.fitting import Fitting
 from dmapdist.fit.opening import open_fitting, resolve_input
+from dmapdist.fit.passes import held_memory, pass_memory
 from dmapdist.fit.settings import Settings
 from dmapdist.fit.wide import distances_memory
+from dmapdist.inputs.points import Points
 from dmapdist.inputs.sources import open_points
 from dmapdist.jobs.cluster import open_client
 from dmapdist.jobs.definition import Job
@@ -28,8 +32,6 @@ def plan_job(job: Job) -> dict[str, Any]:
         accuracy = first_accuracy(settings.tol, surveyed.survey.count, len(surveyed.survey.varying))
         plan = make_plan(surveyed, choose_operator(surveyed), accuracy)
         cost, runner = plan.chosen, surveyed.runner
-        if surveyed.labelled.recipe.reduced:
-            cost = cost._replace(memory=max(cost.memory, distances_memory(surveyed.points.count, runner)))
         return {
             "status": "planned",
             "exit_code": 0,
@@ -40,7 +42,17 @@ def plan_job(job: Job) -> dict[str, Any]:
             "method": cost.method,
             **plan.reasons,
             "workers": runner.workers,
-            "memory_bytes": int(cost.peak(runner)),
+            "memory_bytes": int(_peak(surveyed, points, cost)),
             "scratch_bytes": int(cost.scratch),
             "seconds": round(cost.seconds, 2),
         }
+
+
+def _peak(surveyed: Fitting, opened: Points, cost: Cost) -> float:
+    """A worker's whole process. The passes over the input come before and after the solve."""
+    runner, n_modes = surveyed.runner, surveyed.settings.n_modes
+    passes = max(pass_memory(points, runner, n_modes) for points in (opened, surveyed.points))
+    if surveyed.labelled.recipe.reduced:
+        passes += distances_memory(surveyed.points.count, runner)
+    passing = Cost(cost.method, 0, 0, 0, optional_memory=passes, useful_memory=passes)
+    return max(cost.peak(runner), passing.peak(runner)) + (held_memory(opened) if runner.in_process else 0)

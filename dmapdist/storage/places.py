@@ -1,7 +1,8 @@
-"""Find the files behind lazy data, whatever their format, by going through all that a task would carry."""
+"""Find what is behind lazy data, whatever their format, by going through all that a task would carry."""
 
 import io
 from contextlib import suppress
+from typing import Any
 
 import cloudpickle
 import numpy as np
@@ -11,28 +12,34 @@ from zarr.storage import FsspecStore, LocalStore
 from dmapdist.storage.locations import Location
 
 
-def places_behind(data: object) -> list[Location]:
-    finder = _PlaceFinder()
+def found_in(data: object, *kinds: type) -> list[Any]:
+    """The objects of these kinds that the data refer to, without those inside them."""
+    found = {}
+
+    class Finder(cloudpickle.Pickler):
+        def persistent_id(self, item: object) -> int | None:
+            """Anything but None ends the search below an item."""
+            if isinstance(item, kinds):
+                found[id(item)] = item
+            return 0 if isinstance(item, (*kinds, np.ndarray)) else None
+
     with suppress(Exception):  # on threads, data need not pickle
-        finder.dump(data)
-    return list(finder.places.values())
+        Finder(io.BytesIO()).dump(data)
+    return list(found.values())
 
 
-class _PlaceFinder(cloudpickle.Pickler):
-    def __init__(self) -> None:
-        super().__init__(io.BytesIO())
-        self.places: dict[str, Location] = {}
+def places_behind(data: object) -> list[Location]:
+    places = map(_place, found_in(data, Location, LocalStore, FsspecStore, CachingFileManager))
+    return list({place.url: place for place in places if place}.values())
 
-    def persistent_id(self, item: object) -> int | None:
-        """Anything but None ends the search below an item."""
-        if isinstance(item, LocalStore):
-            item = Location.of(item.root)
-        elif isinstance(item, FsspecStore):
-            filesystem = getattr(item.fs, "sync_fs", item.fs)
-            options = {key: value for key, value in filesystem.storage_options.items() if key != "asynchronous"}
-            item = Location.of(filesystem.unstrip_protocol(item.path), options)
-        elif isinstance(item, CachingFileManager) and isinstance(path := item._args[0], str):
-            item = Location.of(path)
-        if isinstance(item, Location):
-            self.places[item.url] = item
-        return 0 if isinstance(item, Location | np.ndarray) else None
+
+def _place(item: Any) -> Location | None:
+    if isinstance(item, LocalStore):
+        return Location.of(item.root)
+    if isinstance(item, FsspecStore):
+        filesystem = getattr(item.fs, "sync_fs", item.fs)
+        options = {key: value for key, value in filesystem.storage_options.items() if key != "asynchronous"}
+        return Location.of(filesystem.unstrip_protocol(item.path), options)
+    if isinstance(item, CachingFileManager):
+        return Location.of(path) if isinstance(path := item._args[0], str) else None
+    return item

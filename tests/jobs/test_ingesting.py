@@ -22,7 +22,7 @@ def paths(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("seed", "folder"), [*((seed, "local") for seed in (3, 8, 9, 16)), (9, "s3"), (19, "s3")], indirect=["folder"]
+    ("seed", "folder"), [*((seed, "local") for seed in (3, 6, 8, 9, 16)), (6, "s3"), (19, "s3")], indirect=["folder"]
 )
 def test_killed_while_growing(tmp_path, monkeypatch, seed, folder):
     for name, value in s3_environment(folder.options).items():
