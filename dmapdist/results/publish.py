@@ -46,6 +46,8 @@ def check_output(output: Location, overwrite: bool) -> None:
         raise _not_ours(output)
     if not overwrite:
         raise SettingsError(f"{output} already holds a result. Pass overwrite=True (--overwrite) to replace it.")
+    if output.is_local and not os.access(output.path, os.W_OK):
+        raise SettingsError(f"Permission denied: {output} is write-protected, so it will not be replaced.")
     refuse_foreign_files(output)
 
 
