@@ -161,8 +161,7 @@ def open_points(
     if points.recipe.learnt:
         points = replace(points, reread=partial(_reread, source, request, roles, storage_options))
     steps = asked_steps(given, points.recipe.steps)
-    if any("pca" in step.REPLACES for step in steps):
-        pca = None
+    pca = pca or next((step.PCA for step in steps if step.PCA), None)
     if is_path(source):
         points = replace(points, address=str(Location.of(source, storage_options)))
     recipe = replace(

@@ -8,12 +8,13 @@ import xarray as xr
 from dmapdist.arrays import Array
 from dmapdist.errors import InputError, SettingsError
 from dmapdist.inputs.points import Points
-from dmapdist.inputs.prepare.moments import Run, mean_and_spread, principal_axes, run_here
+from dmapdist.inputs.prepare import moments, sparse
+from dmapdist.inputs.prepare.moments import Run, run_here
 from dmapdist.inputs.prepare.recipe import Recipe
 from dmapdist.inputs.prepare.step import Step
 from dmapdist.inputs.samples import keep_labels, keep_samples
 from dmapdist.inputs.timeline import Timeline
-from dmapdist.inputs.views import Delayed, map_rows
+from dmapdist.inputs.views import Delayed, is_sparse, map_rows
 
 
 def check_recipe(points: Points, recipe: Recipe) -> None:
@@ -64,7 +65,7 @@ def _prepare(origin: Points, recipe: Recipe, run: Run, learning: bool) -> Points
         raise SettingsError(f"feature_weights cannot be used with {before[-1].NAME}, which makes other features.")
     if learning and recipe.learns:
         recipe = _learn_scaling(points, recipe, run)
-    points = take(after, _scale(points, recipe))
+    points = take(after, _scale(points, recipe, run))
     if recipe.delays:
         _check_delays(points, recipe.delays, recipe.lag)
         recipe = replace(recipe, lead_in=_lead_in(points, recipe.delays * recipe.lag))
@@ -76,7 +77,8 @@ def _prepare(origin: Points, recipe: Recipe, run: Run, learning: bool) -> Points
 
 def _learn_scaling(points: Points, recipe: Recipe, run: Run) -> Recipe:
     check_recipe(points, recipe)
-    mean, spread = mean_and_spread(points.values, run)
+    measures = sparse if is_sparse(points.values) else moments
+    mean, spread = measures.mean_and_spread(points.values, run)
     scale = np.ones(points.features) if recipe.scale is None else recipe.scale
     # An angle has no mean, and its period already gives it a scale.
     periodic = np.array([bool(period) for period in points.period or [None] * points.features])
@@ -87,7 +89,7 @@ def _learn_scaling(points: Points, recipe: Recipe, run: Run) -> Recipe:
     recipe = replace(recipe, offset=np.where(periodic, 0, mean), scale=scale, spread=spread)
     if recipe.pca is None:
         return recipe
-    components, variances = principal_axes(points.values, mean, scale, recipe.pca, run)
+    components, variances = measures.principal_axes(points.values, mean, scale, recipe.pca, run)
     total = float(np.square(spread * scale).sum()) * points.count / (points.count - 1)
     return replace(recipe, components=components, variances=variances, total_variance=total)
 
@@ -102,8 +104,10 @@ def _balance(recipe: Recipe, variances: Array) -> Array:
     return factors
 
 
-def _scale(points: Points, recipe: Recipe) -> Points:
-    if recipe.projects:
+def _scale(points: Points, recipe: Recipe, run: Run) -> Points:
+    if is_sparse(points.values):
+        points = replace(points, values=sparse.project(points.values, recipe, run))
+    elif recipe.projects:
         # Tasks need only the numbers.
         arithmetic = Recipe(offset=recipe.offset, scale=recipe.scale, components=recipe.components)
         points = replace(points, values=map_rows(points.values, arithmetic.project))

@@ -31,8 +31,8 @@ class Step:
     ORDER: ClassVar[int]
     OPTIONS: ClassVar[tuple[Option, ...]] = ()
     """Any of these switches it on. A format may also put it in its points' ``recipe.steps``."""
-    REPLACES: ClassVar[tuple[str, ...]] = ()
-    """``("pca",)`` if it carries that argument out itself, which then joins ``given``."""
+    PCA: ClassVar[int | None] = None
+    """How many components are kept after it, unless ``pca`` is given."""
     TAKES_GAPS: ClassVar[bool] = False
     """Missing values reach it as NaN, instead of being refused."""
     MATCHES: ClassVar[bool] = False
@@ -73,6 +73,6 @@ def asked_steps(options: Mapping[str, Any], brought: tuple[Step, ...] = ()) -> t
     for name, kind in step_kinds().items():
         own = [option.name for option in kind.OPTIONS if option.name in options]
         if own or name in defaults:
-            given = {key: as_stored(options[key]) for key in (*own, *kind.REPLACES) if key in options}
+            given = {key: as_stored(options[key]) for key in own}
             steps.append(kind(defaults.get(name, {}) | given))
     return tuple(steps)
