@@ -4,6 +4,8 @@ import anndata
 import numpy as np
 import pandas as pd
 import xarray as xr
+from branching import write_branching_counts
+from motion import write_peptide
 
 POPULATIONS = np.array([0.6, 0.3, 0.1])
 
@@ -42,4 +44,12 @@ def write_table(path):
     )
 
 
-WRITERS = {"COLVAR": write_colvar, "cells.h5ad": write_cells, "sst.nc": write_ocean, "table.csv": write_table}
+WRITERS = {
+    "COLVAR": write_colvar,
+    "cells.h5ad": write_cells,
+    "sst.nc": write_ocean,
+    "table.csv": write_table,
+    "run.xtc": write_peptide,
+    "system.pdb": write_peptide,
+    "counts.h5ad": write_branching_counts,
+}

@@ -44,6 +44,8 @@ class FieldGrid:
         if gaps:
             flat = flat[:, self.cells]
             return np.where(_present(flat), flat, np.nan)
+        if len(self.cells) == flat.shape[1] and flat.size and _present(np.array([flat.min(), flat.max()])).all():
+            return flat
         expected = np.zeros(flat.shape[1], bool)
         expected[self.cells] = True
         differs = np.flatnonzero((_present(flat) != expected).any(axis=0))

@@ -219,8 +219,9 @@ def test_limits(tmp_path, monkeypatch):
         open_points(series, delays=10_000)
 
 
-@pytest.mark.parametrize(("chunks", "reads"), [((120, 3), 4), ((100, 1), 6)])
+@pytest.mark.parametrize(("chunks", "reads"), [((120, 3), 4), ((100, 1), 6), ((20, 2), 6)])
 def test_tall_chunks_are_decoded_once(monkeypatch, chunks, reads):
+    monkeypatch.setattr(slabs, "_LEAST_BYTES", 100)
     monkeypatch.setattr(slabs, "_SMALL_BYTES", 500)
     monkeypatch.setattr(slabs, "_HUGE_BYTES", 2000)
     calls, read = [], StoredArray._read

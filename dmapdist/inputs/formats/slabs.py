@@ -1,4 +1,4 @@
-"""Rows of an array whose chunks are tall. They are decoded once, into a temporary file, and not for every read."""
+"""Rows of an array whose chunks are tall. They are decoded once, and not for every read that takes some of them."""
 
 import itertools
 import math
@@ -16,7 +16,11 @@ import numpy as np
 from dmapdist.arrays import Array
 from dmapdist.inputs.views import on_disk, steps
 
+_LEAST_BYTES = 2**21
 _SMALL_BYTES = 2**25
+"""Up to this a slab stays in memory. Above, it goes into a temporary file."""
+_FEW_SLABS = 2
+"""A longer read wastes little on the slabs that it cuts."""
 _HUGE_BYTES = 2**27
 _PARTS_OF_HUGE = 4
 """Zarr holds a chunk as stored, as decoded, and the part that was asked for."""
@@ -46,22 +50,32 @@ class Slabs:
     def read(self, array: Any, rows: slice, direct: Callable[[Any], Array]) -> Array:
         """``array`` has ``shape``, ``dtype`` and ``chunks``, and ``direct`` reads a part of it."""
         start, stop, _ = rows.indices(array.shape[0])
-        chunks = tuple(map(min, array.chunks, array.shape))
+        chunks = tuple(max(min(sizes), 1) for sizes in zip(array.chunks, array.shape, strict=True))
         height, huge = chunks[0], math.prod(chunks) * array.dtype.itemsize > _HUGE_BYTES
         size = height * math.prod(array.shape[1:]) * array.dtype.itemsize
-        pays = size > _SMALL_BYTES and stop - start > 1 and (huge or stop - start <= height / 2)
-        if not pays or array.dtype.hasobject or size > _SHARE_OF_DISK * shutil.disk_usage(tempfile.gettempdir()).free:
+        small = size <= _SMALL_BYTES
+        cuts = start % height or (stop % height and stop < array.shape[0])
+        pays = huge or (cuts and size > _LEAST_BYTES and stop - start < height * (_FEW_SLABS if small else 1 / 2))
+        if not pays or stop - start < 2 or array.dtype.hasobject or not (small or _has_room(size)):
             return direct(rows)
         parts = []
         for first in range(start - start % height, stop, height):
             with _REGISTER:
                 slab = self._last.slab = _SLABS.setdefault((self._key, first), _Slab())
             with slab.lock:
-                if slab.rows is None:
+                if slab.rows is None and small:
+                    slab.rows = direct(slice(first, min(first + height, array.shape[0])))
+                elif slab.rows is None:
                     with _HUGE_CHUNK if huge else nullcontext():
                         slab.rows = _unpack(array, first, chunks, _PARTS_OF_HUGE if huge else 1, direct)
             parts.append(slab.rows[max(start - first, 0) : stop - first])
-        return parts[0] if len(parts) == 1 else np.concatenate(parts)
+        if small and (stop % height == 0 or stop == array.shape[0]):
+            self._last.slab = None
+        return parts[0] if len(parts) == 1 and not small else np.concatenate(parts)
+
+
+def _has_room(size: int) -> bool:
+    return size < _SHARE_OF_DISK * shutil.disk_usage(tempfile.gettempdir()).free
 
 
 def _unpack(array: Any, first: int, chunks: tuple[int, ...], parts: int, direct: Callable[[Any], Array]) -> Array:
