@@ -12,7 +12,6 @@ from dmapdist.errors import (
     SettingsError,
     TransientError,
 )
-from dmapdist.kernels.catalogue import AdaptiveKernel, AutoKernel, GaussianKernel, RadialKernel, VariableKernel
 from dmapdist.resources import Resources
 from dmapdist.version import __version__
 
@@ -32,10 +31,12 @@ if TYPE_CHECKING:
     from dmapdist.analysis.kinetics.transitions import committor, passage_time
     from dmapdist.fit.diffusion_map import diffusion_map
     from dmapdist.inputs.sources import open_points
+    from dmapdist.kernels import AdaptiveKernel, AutoKernel, GaussianKernel, RadialKernel, VariableKernel
     from dmapdist.results.stored import open_result
 
 # Imported on first use, so that the command line's help does not wait for the numerical libraries.
 _LAZY = {
+    **dict.fromkeys(("AdaptiveKernel", "AutoKernel", "GaussianKernel", "RadialKernel", "VariableKernel"), "kernels"),
     "DiffusionMap": "interfaces.estimator",
     "apply_function": "analysis.kinetics.evolution",
     "cluster": "analysis.geometry.clustering",

@@ -53,7 +53,8 @@ class Dense(NamedTuple):
     markov: np.ndarray
 
 
-def dense_solve(points, epsilon, *, weights=None, alpha=None, period=None, matrix=None):
+def dense_solve(points, epsilon, *, weights=None, alpha=None, period=None, matrix=None, strays=None):
+    """With the mask ``strays``, the modes are those of the chain watched outside it, and harmonic inside."""
     gram = kernel_matrix(points, points, epsilon, period) if matrix is None else matrix
     weights = np.ones(len(gram)) if weights is None else np.asarray(weights, float)
     weights = weights / weights.sum()
@@ -66,13 +67,18 @@ def dense_solve(points, epsilon, *, weights=None, alpha=None, period=None, matri
         stationary = np.where(live, weights * u / v, 0)
         stationary /= stationary.sum()
         side, root = np.sqrt(weights * u * v)[live], np.sqrt(stationary[live])
-        symmetric = side[:, None] * gram[np.ix_(live, live)] * side - 3 * np.outer(root, root)
+        symmetric, markov = side[:, None] * gram[np.ix_(live, live)] * side, v[:, None] * kernel * u
+        aside = np.zeros(len(gram), bool) if strays is None else np.asarray(strays) & live
+        s, c, live = aside[live], ~aside[live], live & ~aside
+        onward = np.linalg.lstsq(np.eye(s.sum()) - symmetric[np.ix_(s, s)], symmetric[np.ix_(s, c)], 1e-13)[0]
+        symmetric, at_strays, root = symmetric[np.ix_(c, c)] + symmetric[np.ix_(c, s)] @ onward, root[s, None], root[c]
+        symmetric -= 3 * np.outer(root, root) / (root @ root)
         values, vectors = scipy.linalg.eigh(symmetric)
-        values, vectors = values[:0:-1], vectors[:, :0:-1] / root[:, None]
-        markov = v[:, None] * kernel * u
+        values, vectors = values[:0:-1], vectors[:, :0:-1]
         everywhere = np.zeros((len(gram), len(values)))
-        everywhere[live] = vectors
-        everywhere[~live] = markov[np.ix_(~live, live)] @ vectors / values
+        everywhere[live], everywhere[aside] = vectors / root[:, None], onward @ vectors / at_strays
+        live = live | aside
+        everywhere[~live] = markov[np.ix_(~live, live)] @ everywhere[live] / values
         u = np.where(live, u, v if alpha is None else kernel.sum(axis=1) ** -alpha)
         return Dense(values, -np.log(np.minimum(values, 1)) / epsilon, everywhere, u, stationary, markov)
 
@@ -82,10 +88,14 @@ def assert_matches_dense(result, dense, tol=None):
     tol = tol or result.attrs["tol"]
     count, epsilon = result.sizes["mode"], result.attrs["epsilon"]
     rates, eigenvalues = dense.rates[:count], dense.eigenvalues[:count]
-    allowed = np.maximum(tol * rates.max(), 1e-13 / (epsilon * eigenvalues))
+    allowed = np.maximum(np.minimum(tol * rates.max(), max(tol, 0.01) * rates), 1e-13 / (epsilon * eigenvalues))
     np.testing.assert_array_less(np.abs(result.rate.values - rates), allowed)
     vectors = result.eigenvector.values
     assert np.isfinite(vectors).all()
+    np.testing.assert_allclose(result.stationary.values @ vectors**2, 1, atol=max(10 * tol, 1e-6))
+    # Modes are orthogonal outside the strays.
+    kept = ~result.isolated.values[:, None]
+    vectors = kept * vectors / np.sqrt(result.stationary.values @ (kept * vectors**2))
     overlaps = dense.vectors.T @ (dense.stationary[:, None] * vectors)
     relative_gaps = np.abs(dense.eigenvalues[:, None] - eigenvalues) / max(1 - eigenvalues.min(), 1e-6)
     np.testing.assert_array_less(np.linalg.norm(overlaps * np.minimum(relative_gaps, 1), axis=0), np.sqrt(tol))
@@ -93,8 +103,10 @@ def assert_matches_dense(result, dense, tol=None):
     np.testing.assert_allclose(gram, np.eye(count), atol=max(10 * tol, 1e-6))
 
 
-def check_against_dense(result, points, period=None, alpha=None):
-    """Against the exact operator with the weights that the result says it used."""
-    dense = dense_solve(points, result.attrs["epsilon"], weights=result.weight.values, alpha=alpha, period=period)
+def check_against_dense(result, points, period=None, alpha=None, weights=None):
+    """Against the exact operator for the input's weights, watched outside the result's strays."""
+    shares = np.ones(len(points)) if weights is None else np.asarray(weights, float)
+    np.testing.assert_allclose(result.weight, shares / shares.sum(), rtol=1e-9, atol=1e-30)
+    dense = dense_solve(points, result.epsilon, weights=weights, alpha=alpha, period=period, strays=result.isolated)
     assert_matches_dense(result, dense)
     return dense

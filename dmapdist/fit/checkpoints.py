@@ -10,22 +10,18 @@ import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import numpy as np
 
 from dmapdist.arrays import Array
-from dmapdist.errors import WorkersChanged
+from dmapdist.errors import ConvergenceError, WorkersChanged
 from dmapdist.progress import log
 from dmapdist.runtime.partitioned import Parts
 from dmapdist.runtime.reordering import load_rows
 from dmapdist.runtime.shuffle import Layout, Mailboxes, as_records, fetch_rows, post_rows
 from dmapdist.storage.locations import Location
 from dmapdist.storage.scratch import Scratch
-
-if TYPE_CHECKING:
-    from dmapdist.fit.fitting import Fitting
-    from dmapdist.fit.strays import Strays
 
 SHARE_OF_RUN = 0.025
 """A checkpoint is skipped if it would take their total past this share of the time so far."""
@@ -38,6 +34,15 @@ _SOLVING_PER_SETUP = 1.0
 
 Offer = Callable[[Callable[[], Parts], bool], None]
 """Told after each step how to get the iterate, and whether the end is near."""
+
+
+class Found(Protocol):
+    """The strays found so far."""
+
+    epsilon: float | None
+    rows: Array
+    weight: float
+    size: int
 
 
 class _Damaged(Exception):
@@ -69,9 +74,9 @@ class Checkpoints:
         """The solves are over, for good or ill. Let go of the workers' memory."""
         self.layout, self._starts, self._unsaved = None, {}, {}
 
-    def begin_round(self, fitting: "Fitting", layout: Layout, strays: "Strays") -> None:
+    def begin_round(self, scratch: Scratch, pieces: list[slice], layout: Layout, strays: Found) -> None:
         """Follow the solves on this layout. The first round at the saved ε gets the saved strays and iterates."""
-        self._scratch, self._pieces, self._strays = fitting.scratch, fitting.pieces, strays
+        self._scratch, self._pieces, self._strays = scratch, pieces, strays
         if layout is not self.layout:
             self.layout, self._starts, self._unsaved, self._saved, self._first_step = layout, {}, {}, {}, None
             if self._inherited:
@@ -86,7 +91,8 @@ class Checkpoints:
             yield partial(self._offer, stage)
         except BaseException as error:
             # Ctrl-C, SIGTERM and the signals of workflow engines, none of which is an Exception.
-            if not isinstance(error, Exception) and self.location and self.layout and self._unsaved:
+            resumable = isinstance(error, ConvergenceError) or not isinstance(error, Exception)
+            if resumable and self.location and self.layout and self._unsaved:
                 with suppress(Exception):
                     self._save()
             raise

@@ -7,9 +7,7 @@ import numpy as np
 from dmapdist.arrays import Array
 from dmapdist.fit.choice.costs import Cost
 from dmapdist.fit.fitting import Fitting
-from dmapdist.fit.methods.grid import spread_input
-from dmapdist.fit.methods.grid_passes import Spreader
-from dmapdist.fit.methods.sampled import sort_input
+from dmapdist.fit.methods.grid_passes import Spreader, spread_input
 from dmapdist.fit.survey import normalised, survey_points
 from dmapdist.fit.target import LogInverseDensity, reweight
 from dmapdist.native.lattice.bricks import Field
@@ -38,7 +36,7 @@ def towards_target(fitting: Fitting, epsilon: float, cost: Cost, resolution: Res
 
 
 def _by_blocks(fitting: Fitting, epsilon: float, cost: Cost) -> tuple[LogInverseDensity, list[tuple]]:
-    layout, tol = sort_input(fitting, cost), fitting.settings.tol
+    layout, tol = fitting.samples(cost.partitions).sort(), fitting.settings.tol
     space, kernel = layout.space, Gaussian(epsilon, fitting.period, tol / fitting.survey.count / 1e4, tol / 30)
     weights = space.map(normalised, layout.weights, fitting.survey.total_weight)
     scaling = normalise(space, build_blocks(space, layout.tiles, kernel, 0), weights, 1.0, target=0, max_products=2)

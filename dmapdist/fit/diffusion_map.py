@@ -14,7 +14,6 @@ from dmapdist.fit.fitting import Fit, Fitting
 from dmapdist.fit.like.alignment import align
 from dmapdist.fit.like.reference import Reference
 from dmapdist.fit.like.warm_start import plan_warm_start
-from dmapdist.fit.methods.precomputed_fit import as_affinities, row_numbers
 from dmapdist.fit.methods.running import Delivered, fit_and_deliver
 from dmapdist.fit.opening import open_fitting, resolve_input
 from dmapdist.fit.output import gather_result, store_result
@@ -80,9 +79,9 @@ def diffusion_map(
     kernel, method
         Which kernel, and how to apply it. A named method is used or refused, never swapped.
     tol
-        Each rate is within ``tol`` × the largest rate of the exact operator's.
+        Each rate is within ``tol`` × the largest rate of the exact operator's, and within 1% of itself.
     min_cluster_size
-        Samples are set aside when fewer than this many hold half of a mode. 1 keeps them all.
+        Samples lose their mass in the modes when fewer than this many hold half of one. 1 keeps them all.
     like
         An earlier result, or its path. The fit repeats its preparation, takes its ε, kernel and period where
         those are left at their defaults, starts from it, and turns the new modes to match it.
@@ -117,11 +116,9 @@ def diffusion_map(
         n_modes, epsilon, alpha, period, kernel, method, tol, min_cluster_size, seed, max_products, target_kind(target)
     )
     resources = resources or Resources()
-    affinities = as_affinities(points) if given.kernel_object.name == "precomputed" else None
-    points = points if affinities is None else row_numbers(affinities)
     labelled, settings, reference = resolve_input(points, weights, given, like, resources)
     if output is None:
-        with open_fitting(labelled, settings, client, resources, None, affinities, target) as fitting:
+        with open_fitting(labelled, settings, client, resources, None, target) as fitting:
             # Without an output, checkpoints are good only against the loss of a worker.
             folder = None if fitting.runner.in_process else fitting.scratch.location / "checkpoint"
             return _fit(fitting, given, reference, folder, gather_result)
@@ -132,7 +129,7 @@ def diffusion_map(
         check_output(place, overwrite)
     with (
         claim_output(place) as workspace,
-        open_fitting(labelled, settings, client, resources, workspace, affinities, target) as fitting,
+        open_fitting(labelled, settings, client, resources, workspace, target) as fitting,
     ):
 
         def store(fitting: Fitting, fit: Fit) -> Location:
@@ -179,7 +176,10 @@ def _fit(
 
     def attempt(scratch: Scratch) -> Delivered:
         current = replace(
-            fitting, scratch=scratch, checkpoints=checkpoints, warm_start=plan_warm_start(fitting, reference)
+            fitting,
+            scratch=scratch,
+            checkpoints=checkpoints,
+            warm_start=plan_warm_start(fitting.points, fitting.settings.n_modes, reference),
         )
         checkpoints.begin_attempt()
         try:
@@ -195,5 +195,8 @@ def _fingerprint(fitting: Fitting, settings: Settings) -> str:
     """Of the points' content, whatever their chunks, and of the settings that bear on the answer."""
     content = (fitting.survey.count, fitting.points.features, sum(fitting.survey.fingerprints) % 2**64)
     return tokenize(
-        content, fitting.affinities, fitting.target and fitting.target.token, vars(settings) | {"max_products": None}
+        content,
+        fitting.settings.kernel_object.own_input,
+        fitting.target and fitting.target.token,
+        vars(settings) | {"max_products": None},
     )

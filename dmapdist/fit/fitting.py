@@ -5,7 +5,6 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
-from scipy.sparse import csr_array
 
 from dmapdist.arrays import Array, Rows
 from dmapdist.errors import BandwidthError, DmapError, InputError
@@ -17,6 +16,8 @@ from dmapdist.fit.settings import Settings
 from dmapdist.fit.survey import Survey
 from dmapdist.fit.target import Target
 from dmapdist.inputs.points import Points
+from dmapdist.kernels import Kernel
+from dmapdist.operators.samples import Samples
 from dmapdist.runtime.runner import Runner
 from dmapdist.solvers.accuracy import SMALLEST_EIGENVALUE
 from dmapdist.storage.scratch import Scratch
@@ -31,6 +32,7 @@ class Evidence(NamedTuple):
 
     exact_rows: Any = None
     sampling: Summary | None = None
+    null_values: Any = None
 
 
 @dataclass(frozen=True)
@@ -44,10 +46,8 @@ class Fitting:
     survey: Survey
     checkpoints: Checkpoints = field(default_factory=Checkpoints)
     warm_start: WarmStart | None = None
-    affinities: csr_array | None = None
-    """A precomputed kernel, for which the points are only row numbers."""
-    spare_solves: float = np.inf
-    """How often strays may force a new solve before another kernel is the better buy."""
+    kernel: Kernel | None = None
+    """Once it is chosen."""
     target: Target | None = None
     untargeted: "Fitting | None" = None
     """Once the weights are the target's: the job with those that were given."""
@@ -68,8 +68,13 @@ class Fitting:
 
     @property
     def automatic_epsilon(self) -> float:
-        n_modes, features = self.settings.n_modes, len(self.survey.varying)
+        n_modes, features = self.settings.n_modes, len(self.survey.axes(0))
         return self.survey.once("epsilon", lambda: choose_epsilon(self.profile, n_modes, features))
+
+    def samples(self, partitions: int) -> Samples:
+        sample, pieces = self.survey.sample, self.pieces
+        shared = self.runner, self.scratch, self.points, self.period, self.settings.tol
+        return Samples(*shared, partitions, sample.points, sample.counts, lambda _width: pieces)
 
     def too_narrow(self, epsilon: float, evidence: str) -> BandwidthError:
         suggested = max(self.automatic_epsilon, 3 * epsilon)
@@ -100,9 +105,15 @@ class Fit:
 
     epsilon: float
     gaps: Array
+    next_gap: float
+    """Roughly, that of the first mode left out."""
     residuals: Array
     sinkhorn_residuals: list[float]
     lanczos_residuals: list[float]
+    strays: Array
+    """Their rows, ascending."""
+    islands: Array
+    """For each stray, as in ``Kron``."""
     make_rows: Callable[..., tuple[Rows, Evidence]]
     """Called on a worker with a piece, its values, its weights and its ``arguments``."""
     arguments: list[tuple[Any, ...]]

@@ -8,7 +8,6 @@ from typing import Any
 
 import distributed
 import numpy as np
-from scipy.sparse import csr_array
 
 from dmapdist.errors import InputError, SettingsError
 from dmapdist.fit.costly import resolve_once
@@ -35,15 +34,11 @@ def resolve_input(
     source: Any, weights: Any, settings: Settings, like: Any, resources: Resources
 ) -> tuple[Points, Settings, Reference | None]:
     """The points and settings to use, and the earlier result from which they may have taken something over."""
-    if like is None:
-        return as_points(source, weights), settings, None
-    reference = open_reference(like, resources)
-    points = (
-        as_points(source, weights)
-        if settings.kernel_object.name == "precomputed"
-        else reference.prepare(source, weights)
-    )
-    return points, reference.pass_on(settings), reference
+    reference = None if like is None else open_reference(like, resources)
+    settings = reference.pass_on(settings) if reference else settings
+    kernel, source = settings.kernel_object.take_input(source)
+    points = reference.prepare(source, weights) if reference and kernel.has_points else as_points(source, weights)
+    return points, replace(settings, kernel=kernel), reference
 
 
 @contextmanager
@@ -53,7 +48,6 @@ def open_fitting(
     client: distributed.Client | None,
     resources: Resources,
     workspace: Workspace | None = None,
-    affinities: csr_array | None = None,
     target: Any = None,
 ) -> Iterator[Fitting]:
     """``workspace`` is the output's, if there is one."""
@@ -83,7 +77,7 @@ def open_fitting(
         density = None if target is None else runner.survive(lambda: open_target(target, labelled, runner, scratch))
         rider = choose_rider(settings, staged, runner.memory)
         survey = runner.survive(lambda: survey_points(runner, staged, settings.n_modes, rider))
-        yield Fitting(settings, runner, scratch, labelled, staged, survey, affinities=affinities, target=density)
+        yield Fitting(settings, runner, scratch, labelled, staged, survey, target=density)
 
 
 def prepare_once(points: Points, tol: float, client: distributed.Client | None, resources: Resources) -> Points:

@@ -9,7 +9,7 @@ import numpy as np
 from dmapdist.arrays import Array
 from dmapdist.checks import check, check_whole, is_number, is_positive
 from dmapdist.errors import SettingsError
-from dmapdist.kernels.catalogue import WITHOUT_EPSILON, Kernel, as_kernel
+from dmapdist.kernels import Kernel, as_kernel
 
 METHODS = ("auto", "blocks", "grid", "landmarks")
 MOST_MODES = 2000
@@ -47,14 +47,14 @@ class Settings:
         check("tol", self.tol, is_number(self.tol, 1e-12, 0.5), "a number from 1e-12 to 0.5")
         valid = all(period is None or is_positive(period) for period in self._given_periods())
         check("period", self.period, valid, "a positive number, or a positive number or None per feature")
-        name = self.kernel_object.name
-        if name in WITHOUT_EPSILON and self.epsilon != "auto":
-            raise SettingsError(f"The {name} kernel has no epsilon. A numeric epsilon means the fixed Gaussian.")
-        if name not in ("auto", "gaussian") and self.method not in ("auto", "blocks"):
-            raise SettingsError(f"The {self.method} method serves only the Gaussian kernel, not the {name} one.")
-        if self.target and (self.alpha is not None or name not in ("auto", "gaussian")):
+        kernel = self.kernel_object
+        if not kernel.has_epsilon and self.epsilon != "auto":
+            raise SettingsError(f"The {kernel.name} kernel has no epsilon. A numeric epsilon means the fixed Gaussian.")
+        if self.method not in ("auto", *kernel.methods):
+            raise SettingsError(f"The {self.method} method serves only the Gaussian kernel, not the {kernel.name} one.")
+        if self.target and (self.alpha is not None or not kernel.takes_target):
             raise SettingsError("A target density needs the Gaussian kernel with Sinkhorn weights, so no alpha.")
-        if self.period is not None and (name == "precomputed" or self.kernel_object.metric == "cosine"):
+        if self.period is not None and (not kernel.has_points or kernel.metric == "cosine"):
             raise SettingsError("A period makes no sense with precomputed affinities or the cosine metric.")
 
     @property

@@ -11,6 +11,7 @@ from dmapdist.arrays import Array, check_finite
 from dmapdist.errors import InputError
 from dmapdist.inputs.points import Points
 from dmapdist.native.rows import scan_rows
+from dmapdist.operators.grid import varying_axes
 from dmapdist.progress import stage
 from dmapdist.runtime.runner import Handle, Runner
 from dmapdist.runtime.tables import runs_of
@@ -62,14 +63,15 @@ class Survey:
     """In a random order."""
     sampled_share: float
     has_weightless_rows: bool
+    heaviest_share: float
+    """The largest weight of one row, over the total."""
     rider_totals: dict[Rider | None, list[Handle]]
     derived: dict[Any, Any] = field(default_factory=dict)
     """What has been worked out from the sample so far."""
 
-    @property
-    def varying(self) -> tuple[int, ...]:
-        """The features that are not constant."""
-        return tuple(np.flatnonzero(self.high > self.low).tolist())
+    def axes(self, epsilon: float) -> tuple[int, ...]:
+        """The features that vary enough to change a Gaussian of this ε, and at least the widest."""
+        return varying_axes(np.array([self.low, self.high]), epsilon)
 
     def once(self, key: Any, compute: Callable[[], Any]) -> Any:
         if key not in self.derived:
@@ -101,6 +103,7 @@ class _Piece(NamedTuple):
     fingerprint: int
     weighted_count: int
     least_weight: float
+    largest_weight: float
     total_weight: float
     effective_count: float
     sample: Sample
@@ -162,6 +165,7 @@ def survey_points(runner: Runner, points: Points, n_modes: int, rider: Rider | N
         sample._replace(weights=sample.weights / total).take(generator.permutation(order)),
         share,
         min(piece.least_weight for piece in pieces) / total < 2 * _NEGLIGIBLE_SHARE,
+        max(piece.largest_weight for piece in pieces) / total,
         totals,
     )
 
@@ -207,6 +211,7 @@ def _survey_piece(values: Array, weights: Array, piece: slice, share: float) -> 
         scan.fingerprint,
         int(np.count_nonzero(weights)),
         least,
+        largest,
         total,
         effective,
         _distinct(sample),

@@ -15,7 +15,7 @@ from dmapdist.fit.diffusion_map import diffusion_map
 from dmapdist.fit.settings import Settings
 from dmapdist.inputs.arguments import all_options
 from dmapdist.jobs.cluster import TLS_FILES, ClusterOptions
-from dmapdist.kernels.catalogue import Kernel, as_kernel
+from dmapdist.kernels import Kernel, as_kernel
 from dmapdist.periods import period
 from dmapdist.resources import Resources
 

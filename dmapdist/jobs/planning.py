@@ -3,8 +3,9 @@
 from dataclasses import fields, replace
 from typing import Any
 
+from dmapdist.fit.choice.automatic import choose_operator
 from dmapdist.fit.choice.costs import Cost
-from dmapdist.fit.choice.plan import choose_operator, first_accuracy, make_plan
+from dmapdist.fit.choice.plan import first_plan
 from dmapdist.fit.fitting import Fitting
 from dmapdist.fit.opening import open_fitting, resolve_input
 from dmapdist.fit.passes import held_memory, pass_memory
@@ -29,8 +30,7 @@ def plan_job(job: Job) -> dict[str, Any]:
     source, weights, like = open_points(job.input, **job.points), job.settings.get("weights"), job.settings.get("like")
     points, settings, _ = resolve_input(source, weights, settings, like, resources)
     with open_client(resources, **job.cluster) as client, open_fitting(points, settings, client, resources) as surveyed:
-        accuracy = first_accuracy(settings.tol, surveyed.survey.count, len(surveyed.survey.varying))
-        plan = make_plan(surveyed, choose_operator(surveyed), accuracy)
+        plan = first_plan(surveyed, choose_operator(surveyed))
         cost, runner = plan.chosen, surveyed.runner
         return {
             "status": "planned",

@@ -17,6 +17,7 @@ from dmapdist.native.tiles.strips import find_strips, strip_columns
 from dmapdist.native.tiles.tiling import TILE, Tiles
 from dmapdist.operators.coarse import spans_of
 from dmapdist.operators.sparse import Graph, build_graph, side_by_side
+from dmapdist.progress import stage
 from dmapdist.runtime.partitioned import Partitioned, Parts
 
 
@@ -51,8 +52,12 @@ class Formula:
 def build_formula_graph(space: Partitioned, tiles: Parts, widths: Parts, formula: Formula) -> Graph:
     """``widths`` is a column of r, in the data's units."""
     sides = list(zip(tiles.handles, widths.handles, strict=True))
-    blocks = [
-        space.runner.map(formula.links, [(*own, *other) for other in sides], [p] * space.count)
-        for p, own in enumerate(sides)
-    ]
-    return build_graph(space, space.map(side_by_side, Parts(blocks)), spans_of(space.collect(len, widths)))
+    with stage("assemble") as progress:
+        blocks = [
+            space.runner.map(formula.links, [(*own, *other) for other in sides], [p] * space.count)
+            for p, own in enumerate(sides)
+        ]
+        spans = spans_of(space.collect(len, widths))
+        graph = build_graph(space, space.map(side_by_side, Parts(blocks)), spans)
+        progress.status = f"{graph.entries / spans.handles[-1].stop:,.0f} entries per sample"
+    return graph

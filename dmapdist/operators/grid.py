@@ -31,10 +31,17 @@ from dmapdist.operators.coarse import make_groups
 from dmapdist.resources import Resources
 from dmapdist.runtime.partitioned import Partitioned, Parts
 from dmapdist.runtime.threads import Threads
+from dmapdist.solvers.accuracy import ROUNDING
+from dmapdist.solvers.space import Product
 
+GRID_DIMENSIONS = 3
 # Node spacing in units of √ε at an accuracy of 1e-4. Few dimensions make nodes cheap, so they get more margin.
 _SPACING = {1: 0.1, 2: 0.17, 3: 0.3}
 _SITES_PER_GROUP = 3
+# In units of √ε. An entry of 1e-13 passes through the sites midway, at 3.9, and through those 1.5 further on.
+_FAINT_CUT = 5.4
+FAINT_GAP = 1e-6
+"""Below this, a gap needs ``keeps_faint``."""
 
 
 @dataclass(frozen=True)
@@ -46,6 +53,8 @@ class Resolution:
     """The features that vary."""
     accuracy: float
     """The relative error aimed at, for typical data."""
+    keeps_faint: bool = False
+    """Entries down to rounding are kept, because a slow rate may rest on them."""
 
     @property
     def width(self) -> float:
@@ -64,7 +73,7 @@ class Resolution:
     @property
     def cut(self) -> float:
         """Where the half-width kernel exp(−r²/ε) ends."""
-        return self.width * math.sqrt(math.log(1e4 / self.accuracy))
+        return self.width * max(math.sqrt(math.log(1e4 / self.accuracy)), _FAINT_CUT * self.keeps_faint)
 
     def site_steps(self) -> Array:
         """Per lattice axis: a whole number of them must make up a period."""
@@ -106,6 +115,13 @@ class Factor(NamedTuple):
 
         return by_panels(apply, on_sites)
 
+    def lift(self, on_sites: Array) -> Array:
+        """A factor that passes through strays has further sites. This one has none."""
+        return on_sites
+
+    def precondition(self, on_sites: Product) -> Product:
+        return on_sites
+
 
 class Grid(NamedTuple):
     resolution: Resolution
@@ -126,6 +142,19 @@ class Grid(NamedTuple):
         assert bricks
         slots = self.slots[label_rows(bricks.keys, known=self.keys)[0]]
         return np.bincount(slots.ravel(), bricks.weights[:, : slots.shape[1]].ravel(), len(self.weights))[:, None]
+
+
+def varying_axes(bounds: Array, epsilon: float) -> tuple[int, ...]:
+    """The features between these bounds that the kernel can see, and at least the widest."""
+    ranges = bounds[1] - bounds[0]
+    return tuple(
+        np.flatnonzero((ranges > unseen_range(epsilon)) | (np.arange(len(ranges)) == ranges.argmax())).tolist()
+    )
+
+
+def unseen_range(epsilon: float) -> float:
+    """A feature that varies by less than this changes no entry beyond rounding."""
+    return math.sqrt(2 * ROUNDING * epsilon)
 
 
 def build_grid(resolution: Resolution, bricks: Bricks) -> Grid:
@@ -154,7 +183,7 @@ def coarsen(grid: Grid, weights: Array, ratio: float) -> tuple[Factor, Array]:
     transfer = build_transfer(grid.coordinates, dict.fromkeys(range(3 - len(resolution.axes), 3), stencil))
     cut = math.sqrt(resolution.cut**2 - resolution.kernel.epsilon)
     factor = _build_factor(resolution, transfer.coordinates, ratio * resolution.lattice.spacing, cut)
-    return factor, transfer.forward(weights)
+    return factor, by_panels(transfer.forward, weights)
 
 
 def group_sites(resolution: Resolution, factor: Factor, stationary: Array) -> tuple[Partitioned, Parts, Gaussian]:
@@ -164,7 +193,28 @@ def group_sites(resolution: Resolution, factor: Factor, stationary: Array) -> tu
     weights, labels = np.where(stationary > 1e-30, stationary, 0), label_rows(sites // _SITES_PER_GROUP)[0]
     groups = make_groups(positions, weights, labels, 2 * resolution.width)
     kernel = resolution.kernel._replace(period=np.array(resolution.lattice.period))
-    return Partitioned(Threads(Resources(max_workers=1)), 1), Parts([groups]), kernel
+    return Partitioned(_Here(), 1), Parts([groups]), kernel
+
+
+class _Here(Threads):
+    """Runs tasks inside the calling one. It holds nothing, so what refers to it can move between workers."""
+
+    def __init__(self) -> None:
+        super().__init__(Resources(max_workers=1))
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return _Here, ()
+
+
+def site_taps(resolution: Resolution, step: float, places: Array, cut: float) -> tuple[Array, Array, Array]:
+    """Along one axis: the first site near each place, the half-width kernel at it and the next, and their offsets."""
+    kernel, length = resolution.kernel, math.ceil(2 * cut / step)
+    starts = np.ceil(places / step - length / 2)
+    offsets = (starts[:, None] + np.arange(length)) * step - places[:, None]
+    # A constant periodic feature still multiplies the kernel by the sum over its images.
+    constant = kernel._replace(period=np.delete(kernel.period, resolution.axes)).diagonal
+    scale = math.sqrt(step / math.sqrt(math.pi * kernel.epsilon / 2) * constant ** (1 / len(resolution.axes)))
+    return starts.astype(np.int64), scale * np.exp(-(offsets**2) / kernel.epsilon), offsets
 
 
 def _close_gaps(resolution: Resolution, keys: Array) -> Array:
@@ -185,18 +235,12 @@ def _close_gaps(resolution: Resolution, keys: Array) -> Array:
 
 def _build_factor(resolution: Resolution, coordinates: Array, spacing: float, cut: float) -> Factor:
     kernel, steps, first_axis = resolution.kernel, resolution.site_steps(), 3 - len(resolution.axes)
-    # A constant periodic feature still multiplies the kernel by the sum over its images.
-    constant = kernel._replace(period=np.delete(kernel.period, resolution.axes)).diagonal
     slopes = []
 
     def stencil(step: float, nodes: Array) -> tuple[Array, Array]:
-        length = math.ceil(2 * cut / step)
-        starts = np.ceil(nodes * spacing / step - length / 2)
-        offsets = (starts[:, None] + np.arange(length)) * step - nodes[:, None] * spacing
-        scale = math.sqrt(step / math.sqrt(math.pi * kernel.epsilon / 2) * constant ** (1 / len(steps)))
-        taps = scale * np.exp(-(offsets**2) / kernel.epsilon)
+        starts, taps, offsets = site_taps(resolution, step, nodes * spacing, cut)
         slopes.append(2 * offsets / kernel.epsilon * taps)
-        return starts.astype(np.int64), taps
+        return starts, taps
 
     transfer = build_transfer(
         coordinates, {axis: partial(stencil, step) for axis, step in enumerate(steps, first_axis)}

@@ -119,6 +119,11 @@ class Landmarks:
         return self.space.map(_factors, self.kernel, self.tiles, self.patches, s).handles
 
 
+def core_floor(rank: Rank) -> float:
+    """Among the landmarks, the cut only has to lie far below what they leave unexplained."""
+    return max(1e-4 * rank.residual, 1e-16)
+
+
 def build_landmarks(space: Partitioned, tiles: Parts, kernel: Gaussian, rank: Rank, memory: float) -> Landmarks:
     """``memory`` is for keeping entries of the kernel among the landmarks."""
     # Interpolation magnifies errors in the entries, so they are as exact as float64 allows.
@@ -126,8 +131,7 @@ def build_landmarks(space: Partitioned, tiles: Parts, kernel: Gaussian, rank: Ra
     patches = space.map(_make_patches, exact, tiles, rank)
     counts, entries, unexplained = zip(*space.collect(_measure, patches), strict=True)
     landmarks = space.map(getattr, patches, "landmarks").handles
-    # Among the landmarks, the cut only has to lie far below what they leave unexplained.
-    among = kernel._replace(floor=max(1e-4 * rank.residual, 1e-16), precision=1e-12)
+    among = kernel._replace(floor=core_floor(rank), precision=1e-12)
     core = space.runner.task(_make_core, among, landmarks, memory)
     core_entries = space.runner.fetch(_core_entries, core)
     return Landmarks(

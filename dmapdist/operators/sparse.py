@@ -4,7 +4,7 @@ Its *nodes* are a partition's first rows. Any rows after them are copies of node
 """
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import scipy.sparse
@@ -14,8 +14,7 @@ from dmapdist.arrays import Array
 from dmapdist.native.sparse import aggregate, compact, multiply
 from dmapdist.operators.coarse import Coarse, spans_of
 from dmapdist.runtime.partitioned import Partitioned, Parts
-from dmapdist.runtime.runner import Handle, Runner
-from dmapdist.runtime.shuffle import Layout
+from dmapdist.runtime.runner import Handle
 from dmapdist.solvers.graph_modes import GraphModes, graph_modes
 from dmapdist.solvers.markov import Markov
 
@@ -119,32 +118,8 @@ def build_graph(space: Partitioned, links: Parts, spans: Parts, copies: Parts | 
     return Graph(space, rows, sends, any(copy_counts), sum(entries), int(np.sum(halos)))
 
 
-def stored_graph(runner: Runner, spans: list[slice], stored: list[Any]) -> tuple[Layout, Graph]:
-    """A partition for each span of rows. ``stored`` has a matrix's data, indices and pointers, for tasks to slice."""
-    space, parts = Partitioned(runner, len(spans)), Parts(spans)
-    graph = build_graph(space, space.map(_stored_rows, parts, spans[-1].stop, *stored), parts)
-    return Layout(space, Parts([]), space.map(_row_numbers, parts), Parts([])), graph
-
-
 def side_by_side(blocks: list[csr_array]) -> csr_array:
     return compact(scipy.sparse.hstack(blocks, format="csr"))
-
-
-def links_among(rows: GraphRows, index: Array) -> csr_array:
-    """G among some of a partition's rows."""
-    nodes = np.append(np.arange(rows.inner.shape[0]), rows.copies)[index]
-    return rows.inner[nodes][:, nodes]
-
-
-def _stored_rows(span: slice, count: int, data: Any, indices: Any, indptr: Any) -> csr_array:
-    pointers = indptr[span.start : span.stop + 1].ravel().astype(np.int64)
-    held = slice(int(pointers[0]), int(pointers[-1]))
-    parts = data[held].ravel(), indices[held].ravel().astype(np.int64), pointers - pointers[0]
-    return compact(csr_array(parts, shape=(len(pointers) - 1, count), copy=True))
-
-
-def _row_numbers(span: slice) -> Array:
-    return np.arange(span.start, span.stop)
 
 
 def _links_per_partition(links: csr_array, ends: Array) -> Array:

@@ -8,10 +8,9 @@ import numpy as np
 
 from dmapdist.arrays import Array, Rows
 from dmapdist.operators.blocks import build_blocks
+from dmapdist.operators.bypass import gaussian_border, graph_border
 from dmapdist.reopened.answers import Answer
-from dmapdist.reopened.graphs import rebuild_graph
 from dmapdist.reopened.lattice_chain import LatticeChain
-from dmapdist.reopened.layouts import held_bytes, sort_result
 from dmapdist.reopened.on_lattice import open_lattice
 from dmapdist.reopened.sample_chain import SampleChain
 from dmapdist.reopened.session import Session
@@ -32,14 +31,18 @@ class Chain(Protocol):
         """f(P) times ``values``."""
 
     def absorb(self, free: Table, source: Table, gap: float) -> Stored:
-        """The z that solves z = P(free × z + source), for a column ``free`` of zeros and ones."""
+        """The z that solves z = P(free × z + source), for a column ``free`` of zeros and ones.
+
+        The free strays are eliminated first: an iteration would not see the error at those that are seldom left.
+        """
 
 
 def open_chain(session: Session, exact: bool = False) -> Chain:
     """``exact`` is for functions that magnify the finest modes, which a lattice and float32 blur."""
     fitted = session.fitted
     if fitted.gaussian is None:
-        return SampleChain(session, *rebuild_graph(session))
+        built = fitted.kernel.build(session.samples, fitted.epsilon)
+        return SampleChain(session, built.layout, built.graph, partial(graph_border, built.graph))
     if not exact and (lattice := open_lattice(session)):
         return LatticeChain(lattice)
     gap = max(1 - fitted.eigenvalues.max(), 1e-12)
@@ -47,8 +50,12 @@ def open_chain(session: Session, exact: bool = False) -> Chain:
     if exact or gap < _SMALLEST_GAP_FOR_FLOAT32:
         kernel = kernel._replace(precision=1e-13)
     kernel = kernel._replace(floor=kernel.floor * (1e-8 if exact else 10 * min(gap, 0.1)))
-    layout, spare = sort_result(session), max(session.runner.memory / 3 - held_bytes(session), 0)
-    return SampleChain(session, layout, build_blocks(layout.space, layout.tiles, kernel, spare), kernel)
+    layout, spare = session.samples.sort(), max(session.runner.memory / 3 - session.held_bytes, 0)
+    product, border = (
+        build_blocks(layout.space, layout.tiles, kernel, spare),
+        partial(gaussian_border, layout.space, layout.tiles, kernel),
+    )
+    return SampleChain(session, layout, product, border, kernel)
 
 
 def deliver(
@@ -65,7 +72,7 @@ def deliver(
     ``make`` gets a piece, its values, and which rows were replaced.
     """
     width = columns.stop - columns.start
-    if session.fitted.kernel == "precomputed" or not session.total(_count_missing, values, width=width):
+    if not session.fitted.kernel.has_points or not session.total(_count_missing, values, width=width):
         answer.put(partial(_patched, make, values), [(piece, piece, None) for piece in pieces], columns)
         return
     missing = Derived(_missing_points, values, session.table("points"))

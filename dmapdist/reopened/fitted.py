@@ -17,6 +17,7 @@ from dmapdist.errors import InputError, SettingsError
 from dmapdist.inputs.fields.members import match_members
 from dmapdist.inputs.formats.arrays import as_numpy
 from dmapdist.inputs.prepare.recipe import Recipe
+from dmapdist.kernels import Kernel, stored_kernel
 from dmapdist.native.tiles.gaussian import Gaussian
 from dmapdist.reopened.annotated import GENE, expression_of, is_anndata
 from dmapdist.reopened.selections import listed_samples
@@ -105,26 +106,50 @@ class Fitted:
     def period(self) -> Array:
         return np.array(self.result.attrs["period"], np.float64).reshape(-1)
 
-    @property
-    def kernel(self) -> str:
-        return str(self.result.attrs["kernel"])
+    @cached_property
+    def kernel(self) -> Kernel:
+        return stored_kernel(self.result)
 
     @property
     def gaussian(self) -> Gaussian | None:
         """None for the other kernels."""
-        return Gaussian(self.epsilon, self.period) if self.kernel == "gaussian" else None
+        return self.kernel.gaussian(self.epsilon, self.period)
+
+    @property
+    def has_strays(self) -> bool:
+        """In format 1 they have no weight, and are like any other sample without."""
+        return bool(self.result.attrs.get("isolated_count")) and self.result.attrs["format_version"] > 1
+
+    @property
+    def separating(self) -> int:
+        """How many of the modes only tell groups apart."""
+        slow = self.result["mode"].values <= self.result.attrs.get("separating_modes", 0)
+        return int(np.count_nonzero(slow | self.unresolved))
 
     @property
     def eigenvalues(self) -> Array:
         return self.result["eigenvalue"].values
 
+    def unaligned(self) -> tuple[Array, Array, Array]:
+        """The eigenvectors' numbers and eigenvalues, and the rotation by which ``like=`` made the modes of them."""
+        numbers = self.result["mode"].values
+        if "rotation" not in self.result:
+            return numbers, self.eigenvalues, np.eye(self.n_modes)
+        rotation = self.result["rotation"].values[numbers - 1]
+        # A mode's residual includes what the rotation has mixed into it.
+        torn = (np.square(rotation).sum(axis=0) < 1 - 1e-12) & (self.result["residual"].values > 10 * self.tol)
+        if torn.any():
+            raise SettingsError(
+                f"like= has mixed mode {numbers[torn][0]} with one that this selection leaves out. "
+                "Select the modes afterwards, from the answer."
+            )
+        return numbers, self.eigenvalues, rotation
+
     @property
     def inverse_step(self) -> Array:
         """The matrix M for which P(φM) = φ. It is diag(1/μ), unless ``like=`` has rotated the modes."""
-        rotation = self.result["rotation"].values if "rotation" in self.result else None
-        if rotation is None or len(rotation) != self.n_modes:
-            return np.diag(1 / self.eigenvalues)
-        return rotation.T / self.eigenvalues @ rotation
+        _, eigenvalues, rotation = self.unaligned()
+        return np.diag(1 / eigenvalues) + rotation.T @ (rotation * (1 / eigenvalues[:, None] - 1 / eigenvalues))
 
     @property
     def rates(self) -> Array:

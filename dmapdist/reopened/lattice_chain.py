@@ -11,7 +11,8 @@ import numpy as np
 from dmapdist.arrays import Array
 from dmapdist.native.lattice.bricks import Field
 from dmapdist.operators.absorbing import absorbing_correction
-from dmapdist.operators.grid import Grid, group_sites
+from dmapdist.operators.grid import Factor, Grid, group_sites
+from dmapdist.operators.grid_bypass import BypassedFactor, bypass_on_grid
 from dmapdist.reopened.on_lattice import Covering, OnLattice
 from dmapdist.reopened.spectral import Spectral
 from dmapdist.runtime.partitioned import Parts, on_arrays
@@ -43,11 +44,16 @@ class LatticeChain:
         return self._at_samples(solved, values, width)
 
     def absorb(self, free: Table, source: Table, gap: float) -> Stored:
-        session, measures = self._session, self._lattice.measure(Derived(side_by_side, free, source), 2)
-        limits = session.fitted.tol, gap, session.runner.memory / 5
-        return self._at_samples(
-            session.runner.task(_absorb, self._lattice.covering, self._steps, measures, *limits), None, 1
-        )
+        session, runner, covering = self._session, self._session.runner, self._lattice.covering
+        columns, strays = Derived(side_by_side, free, source), None
+        if session.fitted.has_strays:
+            chosen = Derived(np.multiply, session.table("isolated"), free)
+            found = np.vstack(session.each(_rows_where, chosen, session.mass, source, session.table("points")))
+            if len(found):
+                columns, strays = Derived(_outside, chosen, columns), runner.task(np.asarray, found)
+        measures = self._lattice.measure(columns, 2 if strays is None else 3)
+        limits = session.fitted.tol, gap, runner.memory / 5
+        return self._at_samples(runner.task(_absorb, covering, self._steps, measures, strays, *limits), None, 1)
 
     def _at_samples(self, solved: Handle, values: Table | None, width: int) -> Stored:
         session, pieces = self._session, self._session.pieces(width)
@@ -73,16 +79,34 @@ def _apply(covering: Covering, steps: _Steps, spectral: Spectral, measure: Array
     return constant, _field(grid, steps, block)
 
 
+def _rows_where(chosen: Array, *columns: Array) -> Array:
+    return np.hstack([column[chosen[:, 0] > 0] for column in columns])
+
+
+def _outside(chosen: Array, columns: Array) -> Array:
+    """The columns and 1, outside the chosen samples."""
+    return np.column_stack([columns, np.ones(len(columns))]) * (chosen == 0)
+
+
 def _absorb(
-    covering: Covering, steps: _Steps, measures: Array, tol: float, gap: float, memory: float
+    covering: Covering, steps: _Steps, measures: Array, strays: Array | None, tol: float, gap: float, memory: float
 ) -> tuple[float, Field]:
-    grid, (free, source) = covering.grid, np.hsplit(measures, 2)
-    step = partial(grid.factor.weighted_gram, free / steps.degree)
-    precondition = _preconditioner(grid, steps.on_sites, grid.factor.to_sites(free), memory)
+    """Each row of ``strays`` has the mass, the source and the point of one that is free."""
+    grid, (free, source, *kept) = covering.grid, np.hsplit(measures, measures.shape[1])
+    factor: Factor | BypassedFactor = grid.factor
     right = grid.factor.to_sites(source)
-    return 0.0, _field(
-        grid, steps, solve_absorbing(InMemory(), step, right, tol=tol, gap=gap, precondition=precondition)
-    )
+    if strays is not None:
+        mass, gains, points = np.hsplit(strays, [1, 2])
+        factor = bypassed = bypass_on_grid(grid, grid.factor, kept[0], np.ascontiguousarray(points), mass[:, 0])
+        right = bypassed.lift(right)
+        right[bypassed.rows.shape[1] :] += bypassed.kron.inward(gains * (bypassed.rows @ steps.on_sites))
+        steps = _Steps(grid.factor.to_sites(kept[0]), np.maximum(bypassed.kernel(kept[0]), 1e-300))
+    precondition = _preconditioner(grid, steps.on_sites, grid.factor.to_sites(free), memory)
+    solved = solve_absorbing(
+        InMemory(), partial(factor.weighted_gram, free / steps.degree), right,
+        tol=tol, gap=gap, precondition=precondition and factor.precondition(precondition),
+    )  # fmt: skip
+    return 0.0, grid.field(np.hstack([steps.degree, factor.to_nodes(solved)]))
 
 
 def _preconditioner(grid: Grid, whole: Array, free: Array, memory: float) -> Product | None:
@@ -104,5 +128,7 @@ def _read_off(
     (constant, field), width = solved, target.shape[1]
     rows, sums = covering.read(field, points[piece])
     block = np.full((piece.stop - piece.start, width), np.nan)
-    block[rows if len(rows) < len(block) else slice(None)] = sums[:, 1 : width + 1] / sums[:, :1]
+    # Where an island's mass is left out, nothing remains to divide by.
+    degrees = np.where(sums[:, :1] > 0, sums[:, :1], np.nan)
+    block[rows if len(rows) < len(block) else slice(None)] = sums[:, 1 : width + 1] / degrees
     target[piece,] = block if values is None else block + constant * values[piece]

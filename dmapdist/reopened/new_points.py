@@ -76,13 +76,7 @@ class Interpolation:
 
 
 def open_queries(session: Session, source: Any) -> Queries:
-    if session.fitted.kernel == "precomputed":
-        raise SettingsError("A precomputed kernel says nothing about new points.")
-    if session.fitted.kernel == "variable":
-        raise SettingsError(
-            "The variable-bandwidth kernel does not interpolate: where it is wide, that would divide by nearly "
-            "zero. Fit the new points along with the others, or use the Gaussian or adaptive kernel."
-        )
+    session.fitted.kernel.require_new_points()
     points = prepare_like(session.fitted.result, source)
     if not points.count:
         raise InputError("There are no points.")
@@ -97,7 +91,7 @@ def open_queries(session: Session, source: Any) -> Queries:
 def require_gradients(fitted: Fitted) -> None:
     if fitted.gaussian is None:
         raise SettingsError(
-            f"Gradients need the Gaussian kernel. The {fitted.kernel} kernel is not known to be differentiable."
+            f"Gradients need the Gaussian kernel. The {fitted.kernel.name} kernel is not known to be differentiable."
         )
 
 

@@ -38,9 +38,8 @@ def stored_charges(fitted: Fitted) -> tuple[Array, Array] | None:
     result = fitted.result
     if "landmark_charges" not in result or ("rotation" in result and len(result["rotation"]) != fitted.n_modes):
         return None
-    charges = result["landmark_charges"].values
-    modes = charges[:, 1 + result["mode"].values] / fitted.eigenvalues
-    modes = modes @ result["rotation"].values if "rotation" in result else modes
+    charges, (numbers, eigenvalues, rotation) = result["landmark_charges"].values, fitted.unaligned()
+    modes = charges[:, 1 + numbers] / eigenvalues @ rotation
     return result["landmark_points"].values, np.column_stack([charges[:, 0], modes])
 
 

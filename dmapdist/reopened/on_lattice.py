@@ -8,10 +8,9 @@ import numpy as np
 
 from dmapdist.arrays import Array
 from dmapdist.fit.choice.costs import grid_memory
-from dmapdist.fit.choice.plan import GRID_DIMENSIONS
 from dmapdist.fit.methods.grid_passes import Spreader
 from dmapdist.native.lattice.bricks import ORDER, Bricks, Field, touched_nodes, widen
-from dmapdist.operators.grid import Grid, Resolution, build_grid
+from dmapdist.operators.grid import FAINT_GAP, GRID_DIMENSIONS, Grid, Resolution, build_grid, unseen_range, varying_axes
 from dmapdist.reopened.session import Session
 from dmapdist.runtime.runner import Handle
 from dmapdist.runtime.tables import Table, runs_of
@@ -35,7 +34,8 @@ class Covering(NamedTuple):
         """The rows of ``points`` that the grid covers, and the field's values there."""
         rows, values = field.where_known(points, self.occupied)
         constant = np.delete(np.arange(len(self.corner)), self.grid.resolution.axes)
-        level = (points[:, constant] == self.corner[constant]).all(axis=1)[rows]
+        apart = np.abs(points[:, constant] - self.corner[constant])
+        level = (apart <= unseen_range(self.grid.resolution.kernel.epsilon)).all(axis=1)[rows]
         return (rows, values) if level.all() else (rows[level], values[level])
 
 
@@ -61,15 +61,18 @@ def open_lattice(session: Session, queries: int = 0) -> OnLattice | None:
     if fitted.gaussian is None or served < _FEWEST_SAMPLES:
         return None
     points = session.table("points")
-    if len(_varying(_bounds(points[0:64]))) > GRID_DIMENSIONS:
+    if len(varying_axes(_bounds(points[0:64]), fitted.epsilon)) > GRID_DIMENSIONS:
         return None
     bounds = _bounds(np.vstack(session.each(_bounds, points)))
-    if len(_varying(bounds)) > GRID_DIMENSIONS:
+    if len(axes := varying_axes(bounds, fitted.epsilon)) > GRID_DIMENSIONS:
         return None
     # A fit on the grid has shown which spacing is enough. For any other, take a margin.
-    resolution = Resolution(fitted.gaussian, _varying(bounds), min(fitted.tol, 1e-4))
+    resolution = Resolution(fitted.gaussian, axes, min(fitted.tol, 1e-4))
     finer = min(audited_spacing / resolution.lattice.spacing, 1) ** ORDER if audited_spacing else 0.25
-    resolution = Resolution(fitted.gaussian, resolution.axes, resolution.accuracy * finer)
+    resolution = Resolution(
+        fitted.gaussian, axes, resolution.accuracy * finer, 1 - fitted.eigenvalues.max() < FAINT_GAP
+    )
+    session.require_whole()
 
     spreader = Spreader(resolution.lattice, runner.memory)
     calls = [(spreader, points, session.mass, run) for run in runs_of(session.pieces(), runner.threads)]
@@ -83,10 +86,6 @@ def open_lattice(session: Session, queries: int = 0) -> OnLattice | None:
 
 def _bounds(points: Array) -> Array:
     return np.array([(column.min(), column.max()) for column in points.T]).T
-
-
-def _varying(bounds: Array) -> tuple[int, ...]:
-    return tuple(np.flatnonzero(bounds[1] > bounds[0]).tolist())
 
 
 def _weighted(mass: Array, *arrays: Array) -> tuple[Array, ...]:

@@ -1,11 +1,12 @@
 """What one call of an analysis function works with: workers, scratch space, and the result's rows."""
 
+import math
 import os
 import uuid
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, TypeVar
 
 import dask.array
@@ -16,6 +17,9 @@ import xarray as xr
 
 from dmapdist.arrays import Array, Rows
 from dmapdist.errors import InputError
+from dmapdist.fit.choice import costs
+from dmapdist.inputs.points import Points
+from dmapdist.operators.samples import Samples
 from dmapdist.reopened.answers import Answer, Destination, Spec, check_replaceable
 from dmapdist.reopened.fitted import Fitted, Frame
 from dmapdist.resources import Resources
@@ -31,6 +35,10 @@ from dmapdist.storage.scratch import Scratch
 Output = str | os.PathLike[str] | None
 Client = distributed.Client | None
 Outcome = TypeVar("Outcome")
+_SECONDS_PER_SAMPLE, _BYTES_PER_SAMPLE = 2e-6, 250
+_GUIDE_ROWS = 2**14
+# Below the weight of one sample in any fit, and above the rounding of their sum.
+_WHOLE_WEIGHT = 1e-10
 
 
 @dataclass(frozen=True)
@@ -69,9 +77,41 @@ class Session:
     @property
     def slowness(self) -> Table | None:
         """How many times ε each sample's step takes, where the kernel's bandwidth varies."""
-        if self.fitted.kernel != "variable":
-            return None
-        return Derived(partial(_squared_over, self.fitted.epsilon), self.table("width"))
+        return self.fitted.kernel.slowness(self.table, self.fitted.epsilon)
+
+    @property
+    def held_bytes(self) -> float:
+        """Per worker, for the sorted points and a few columns."""
+        return self.fitted.count * (12 * self.fitted.features + _BYTES_PER_SAMPLE) / self.runner.workers
+
+    @cached_property
+    def samples(self) -> Samples:
+        """From which the kernel builds the fit's operator again."""
+        fitted, runner = self.fitted, self.runner
+        self.require_whole()
+        costs.Cost("blocks", 0, self.held_bytes, 0).require(runner)
+        partitions = costs.count_partitions(
+            runner, fitted.count * _SECONDS_PER_SAMPLE, 8 * fitted.count * fitted.features
+        )
+        step = max(fitted.count * max(fitted.features // 256, 1) // _GUIDE_ROWS, 1)
+        guide = np.vstack(self.each(partial(_every, step), self.table("points")))
+        points = Points(self.table("points"), _Column(self.table("weight")), self.pieces()[0].stop)
+        shared = runner, self.scratch, points, fitted.period, fitted.tol
+        return Samples(*shared, partitions, guide, np.ones(len(guide)), self.pieces, self.table)
+
+    def require_whole(self, in_order: bool = False) -> None:
+        """Refuse a result that has lost samples with weight or, if their order matters, that order."""
+        if not math.isclose(total := float(self.total(np.sum, self.table("weight"))), 1, abs_tol=_WHOLE_WEIGHT):
+            raise InputError(
+                f"These samples hold {total:.6g} of the fit's weight, so they do not make up its operator. "
+                "Use the whole result, and select samples from the answer."
+            )
+        if in_order and "fit_row" in self.fitted.result:
+            pieces, rows = self.pieces(), self.table("fit_row")
+            if not all(self.runner.run(_is_in_place, [(rows, piece) for piece in pieces])):
+                raise InputError(
+                    "The result's rows were reordered or selected. Put them back: result.sortby('fit_row')."
+                )
 
     def share(self, array: Any, name: str | None = None) -> Stored:
         """A table that is small to send. What workers cannot read for themselves goes to scratch space."""
@@ -89,9 +129,6 @@ class Session:
             for piece in pieces:
                 staged[piece,] = table[piece]
         return Stored(staged, name)
-
-    def new_scratch(self) -> Scratch:
-        return self.scratch.subfolder(uuid.uuid4().hex[:12])
 
     def new_array(self, count: int, width: int, pieces: list[slice]) -> StagedArray:
         """In scratch space, to be written a piece at a time."""
@@ -159,8 +196,27 @@ def _named_rows(name: str, table: Table, piece: slice) -> Rows:
     return {name: table[piece]}
 
 
-def _squared_over(divisor: float, values: Array) -> Array:
-    return values**2 / divisor
+@dataclass(frozen=True)
+class _Column:
+    """A table of one column, as an array of one dimension."""
+
+    table: Stored
+    dtype = np.dtype(np.float64)
+
+    @property
+    def shape(self) -> tuple[int]:
+        return self.table.shape[:1]
+
+    def __getitem__(self, rows: slice) -> Array:
+        return self.table[rows][:, 0]
+
+
+def _every(step: int, rows: Array) -> Array:
+    return rows[::step].copy()
+
+
+def _is_in_place(rows: Table, piece: slice) -> bool:
+    return np.array_equal(rows[piece][:, 0], np.arange(piece.start, piece.stop))
 
 
 def _add_up(table: Table, pieces: list[slice]) -> Array:

@@ -20,6 +20,7 @@ from dmapdist.native.tiles.products import apply_strips
 from dmapdist.native.tiles.strips import find_strips
 from dmapdist.native.tiles.tiling import Tiles, compact_order, make_tiles, sort_into_tiles
 from dmapdist.operators.formula import Formula
+from dmapdist.operators.samples import Smoothed
 from dmapdist.reopened.on_landmarks import OnLandmarks
 from dmapdist.reopened.on_lattice import Covering, OnLattice
 from dmapdist.reopened.session import Session
@@ -34,18 +35,6 @@ _LINKED_ROWS = 2048
 _MOMENTS_AT_ONCE = 32
 # Below this many, the most exact way costs too little to be worth avoiding.
 _MANY_SAMPLES = 50_000
-
-
-class Smoothed(NamedTuple):
-    """A piece of the queries."""
-
-    values: Array
-    """(query, column). With slopes, a last axis holds the value and then its derivatives."""
-    isolated: Array
-    waiting: Array
-    """The rows still to be done, in a compact order."""
-    points: Array
-    """Of those rows."""
 
 
 class _Source(NamedTuple):

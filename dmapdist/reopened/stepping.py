@@ -6,10 +6,10 @@ import numpy as np
 
 from dmapdist.arrays import Array
 from dmapdist.native.tiles.gaussian import Gaussian
-from dmapdist.reopened.graphs import radial_formula
+from dmapdist.operators.formula import Formula
+from dmapdist.operators.neighbor_steps import NeighborSteps
 from dmapdist.reopened.on_landmarks import OnLandmarks, open_landmarks
 from dmapdist.reopened.on_lattice import open_lattice
-from dmapdist.reopened.on_neighbours import OnNeighbours
 from dmapdist.reopened.session import Session
 from dmapdist.reopened.smoothing import Smoother
 from dmapdist.runtime.runner import Handle
@@ -21,8 +21,10 @@ class Stepper:
         """``queries`` is how many points are to come, or 0 for a few that lie off any lattice."""
         self._session, fitted = session, session.fitted
         self._lattice = open_lattice(session, queries) if queries else None
-        self._neighbours = OnNeighbours(session) if fitted.kernel == "adaptive" else None
-        self._formula = radial_formula(fitted) if fitted.kernel == "radial" else None
+        session.require_whole()
+        extension = fitted.kernel.extension(lambda: session.samples, fitted.period)
+        self._neighbours = extension if isinstance(extension, NeighborSteps) else None
+        self._formula = extension if isinstance(extension, Formula) else None
         self.most_columns = session.spare_values / self._lattice.nodes if self._lattice else np.inf
         self.working_width = 4 * self._neighbours.candidates if self._neighbours else 0
         """The values that a task holds for each point, besides its answer."""

@@ -11,7 +11,7 @@ from dmapdist.inputs.points import PREPARED, Points
 from dmapdist.inputs.prepare import recipe
 from dmapdist.version import __version__
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 SAMPLE = "sample"
 """Stands for the sample dimension, which keeps the name it had in the input."""
 
@@ -28,13 +28,15 @@ VARIABLES = {
     "rate": Declared(("mode",), "decay rate -ln(mu)/epsilon, not in physical time", _PER_EPSILON),
     "rate_stderr": Declared(("mode",), "sampling error of the rate; NaN where there is no honest figure", _PER_EPSILON),
     "rate_tolerance": Declared(("mode",), "bound on the rate's distance from the exact operator's", _PER_EPSILON),
-    "unresolved": Declared(("mode",), "the rate is below its tolerance, so it may be zero"),
+    "unresolved": Declared(("mode",), "the rate cannot be told from zero"),
     "residual": Declared(("mode",), "norm of P phi - mu phi under the stationary law"),
     "eigenvector": Declared((SAMPLE, "mode"), "eigenvector phi, of unit norm under the stationary law"),
     "weight": Declared((SAMPLE,), "sample weight w in the operator"),
     "scaling": Declared((SAMPLE,), "kernel scaling u"),
     "stationary": Declared((SAMPLE,), "stationary probability pi"),
-    "isolated": Declared((SAMPLE,), "left out of the operator; coordinates are interpolated"),
+    "isolated": Declared((SAMPLE,), "a stray: it has no mass in the modes, which are harmonic there"),
+    "island": Declared((SAMPLE,), "from 1, the group of strays that the chain never enters or leaves; else 0"),
+    "fit_row": Declared((SAMPLE,), "the sample's row when it was fitted"),
     "points": Declared((SAMPLE, "feature"), PREPARED, "as in the input"),
     "width": Declared((SAMPLE,), "the kernel's own width at the sample", "as in the input"),
     "radius": Declared((SAMPLE,), "distance to the last neighbour", "as in the input"),

@@ -1,7 +1,7 @@
 """What ``tol`` asks of each part of the computation.
 
-A rate must be within max(tol × largest rate, 1e-13/(εμ)). In terms of the gaps 1 − μ, which are what the
-solvers see, ε drops out.
+A rate must be within ``tol`` × the largest rate and within 1% of itself, but never nearer than 1e-13/(εμ). In
+terms of the gaps 1 − μ, which are what the solvers see, ε drops out.
 """
 
 import numpy as np
@@ -10,7 +10,11 @@ from dmapdist.arrays import Array
 from dmapdist.solvers.lanczos import Targets
 
 SMALLEST_EIGENVALUE = 1e-10
-_ROUNDING = 1e-13
+ROUNDING = 1e-13
+"""The smallest gap, or chance of a step, that float64 tells from zero."""
+_OWN_SHARE = 0.01
+# Pseudotime divides a mode by its gap, so its residual follows its own gap once that is this far below the largest.
+_SLOW_RATIO, _LEAST_SLOW_RESIDUAL = 100, 1e-12
 _FLOAT32_ROW_ERROR, _FLOAT32_BIAS = 3e-7, 1e-8
 # The smallest eigenvalue error and residual that vectors of each type can be asked to reach.
 _NOISE = {np.dtype(np.float32): (1e-10, 1e-6), np.dtype(np.float64): (2e-14, 1e-14)}
@@ -19,7 +23,8 @@ _NOISE = {np.dtype(np.float32): (1e-10, 1e-6), np.dtype(np.float64): (2e-14, 1e-
 def allowed_errors(gaps: Array, tol: float) -> Array:
     """The whole error allowed in each eigenvalue."""
     eigenvalues = np.clip(1 - gaps, SMALLEST_EIGENVALUE, 1)
-    return np.maximum(tol * -np.log(eigenvalues.min()) * eigenvalues, _ROUNDING)
+    rates = -np.log(eigenvalues)
+    return np.maximum(np.minimum(tol * rates.max(), max(tol, _OWN_SHARE) * rates) * eigenvalues, ROUNDING)
 
 
 def allowed_pointwise(gaps: Array, tol: float) -> float:
@@ -34,8 +39,9 @@ def lanczos_targets(gaps: Array, tol: float, dtype: type[np.floating] | None = N
     """
     errors = allowed_errors(gaps, tol) / 4
     residuals = 0.3 * np.sqrt(tol) * np.clip(1 - gaps, SMALLEST_EIGENVALUE, max(gaps.max(), SMALLEST_EIGENVALUE))
+    residuals = np.minimum(residuals, np.maximum(0.3 * np.sqrt(tol) * _SLOW_RATIO * gaps, _LEAST_SLOW_RESIDUAL))
     # A vector of gap θ has at most √(θ/λ) of a mode of gap λ, so at rounding level it is as good as it can be.
-    residuals = np.where(gaps < _ROUNDING, np.maximum(residuals, 1e-8), residuals)
+    residuals = np.where(gaps < ROUNDING, 1e-9, residuals)
     least_error, least_residual = _NOISE[np.dtype(dtype)] if dtype else (0, 0)
     return Targets(np.maximum(errors, least_error), np.maximum(residuals, least_residual), allowed_pointwise(gaps, tol))
 

@@ -109,13 +109,16 @@ def lowest_modes(
         if observe:
             observe(len(history), history[-1], float(allowed_residual[wanted.argmax()]), basis.vectors_later())
 
-        unconverged = (_error_bounds(gaps, residuals, n_modes) > allowed_error) | (wanted > allowed_residual)
-        if precondition and unconverged.any():
+        criteria = {
+            "error bound": (_error_bounds(gaps, residuals, n_modes), allowed_error),
+            "residual": (wanted, allowed_residual),
+        }
+        if precondition and _failing(criteria).any():
             block, energies = _preconditioned(space, precondition, block)
             # A residual's rough part barely moves an eigenvalue, and rᵀ L⁻¹ r weighs it accordingly.
             effective = np.minimum(residuals, np.sqrt(_PRECONDITIONER_SLACK * max(gaps[-1], 1e-9) * energies))
-            unconverged = (_error_bounds(gaps, effective, n_modes) > allowed_error) | (wanted > allowed_residual)
-            precondition = None
+            criteria["error bound"], precondition = (_error_bounds(gaps, effective, n_modes), allowed_error), None
+        unconverged = _failing(criteria)
         if not unconverged.any() and allowed_pointwise < np.inf:
             unsettled = basis.pointwise_residuals(n_modes) > allowed_pointwise
             settled = not unsettled.any()
@@ -125,12 +128,7 @@ def lowest_modes(
         if not unconverged.any():
             break
         if len(history) >= max_products:
-            raise ConvergenceError(
-                f"Lanczos did not converge: after {len(history)} products, {unconverged.sum()} of {len(wanted)} "
-                f"modes have residuals up to {wanted[unconverged].max():.1e}, against a target of "
-                f"{allowed_residual[unconverged].min():.1e}. The likely cause is closely spaced eigenvalues "
-                "from a small epsilon. Raise max_products or epsilon, or loosen tol."
-            )
+            raise _not_converged(len(history), criteria)
         active = np.append(unconverged, np.ones(len(gaps) - len(wanted), bool))
         basis.previous = basis.ritz[:, active]
         if not active.all():
@@ -189,6 +187,21 @@ class _Basis:
             return None, None
         vectors, self.blocks = self.vectors_later()(), []
         return vectors, self.space.map(combine, self.images, self.ritz)
+
+
+def _failing(criteria: dict[str, tuple[Array, Array]]) -> Array:
+    return np.any([found > allowed for found, allowed in criteria.values()], axis=0)
+
+
+def _not_converged(products: int, criteria: dict[str, tuple[Array, Array]]) -> ConvergenceError:
+    name, (found, allowed) = max(criteria.items(), key=lambda item: (item[1][0] / item[1][1]).max())
+    mode = int((found / allowed).argmax())
+    return ConvergenceError(
+        f"Lanczos did not converge: after {products} products, {_failing(criteria).sum()} of {len(found)} modes miss "
+        f"their residual or their error bound. Mode {mode + 1} is the worst, with its {name} up to {found[mode]:.2e}, "
+        f"against a target of {allowed[mode]:.2e}. The likely cause is closely spaced eigenvalues from a small "
+        "epsilon. Raise max_products or epsilon, or loosen tol."
+    )
 
 
 def _preconditioned(space: Space, precondition: Product, residuals: Tall) -> tuple[Tall, Array]:

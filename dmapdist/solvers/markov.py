@@ -7,7 +7,7 @@ import numpy as np
 from dmapdist.arrays import Array
 from dmapdist.native.blockwise import add_scaled, scale_rows
 from dmapdist.solvers.lanczos import Eigenproblem
-from dmapdist.solvers.sinkhorn import Scaling
+from dmapdist.solvers.sinkhorn import Scaling, positive_where_weighted
 from dmapdist.solvers.space import Product, Space, Tall
 
 # Far from the data u overflows. This cap leaves its square finite.
@@ -30,6 +30,12 @@ class Markov:
 
     def with_kernel(self, kernel: Product) -> "Markov":
         return replace(self, kernel=kernel)
+
+    def reduced(self, kernel: Product, weights: Tall) -> "Markov":
+        """For the same u, with less weight and a kernel that makes up for it. Rows sum to 1 whatever its error."""
+        space, u = self.space, self.scaling.u
+        v = space.map(_reciprocal_where_weighted, kernel(space.map(np.multiply, weights, u)), weights)
+        return make_markov(space, kernel, weights, replace(self.scaling, v=v), self.slowness)
 
     def eigenproblem(self, dtype: type[np.floating], precondition: Product | None = None) -> Eigenproblem:
         space = self.space
@@ -61,6 +67,10 @@ def interpolate(shift: Array, sums: Array, eigenvalues: Array, alpha: float | No
 
 def root_in(values: Array, dtype: type[np.floating]) -> Array:
     return np.sqrt(values).astype(dtype)
+
+
+def _reciprocal_where_weighted(degrees: Array, weights: Array) -> Array:
+    return 1 / positive_where_weighted(degrees, weights)
 
 
 def _mass(weights: Array, u: Array, v: Array, slowness: Array | float) -> Array:

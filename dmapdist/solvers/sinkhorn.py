@@ -36,11 +36,13 @@ def normalise(
     max_products: int,
     start: Tall | None = None,
     observe: Observer | None = None,
+    volumes: Tall | None = None,
 ) -> Scaling:
     """Sinkhorn weights, u·Ku = 1, or for a numeric ``alpha`` the standard ones, u = (K1)^−α.
 
     ``kernel`` applies the symmetric matrix G, and K = G diag(weights). Rows of P sum to 1 however early
-    the iteration stops, because v comes from the last product.
+    the iteration stops, because v comes from the last product. Where each sample's kernel has a volume of
+    its own, standard weights divide K1 by it.
     """
 
     def log_degree(log_u: Tall) -> Tall:
@@ -54,6 +56,8 @@ def normalise(
         log_ku = log_degree(log_u)
         if alpha == 0:
             return finish(log_u, log_ku, [0.0])
+        if volumes is not None:
+            log_ku = space.map(np.subtract, log_ku, space.map(_log_where_weighted, volumes, weights))
         log_u = space.map(np.multiply, log_ku, -alpha)
         return finish(log_u, log_degree(log_u), [0.0, 0.0])
 
@@ -89,6 +93,14 @@ def normalise(
     )
 
 
+def positive_where_weighted(values: Array, weights: Array) -> Array:
+    """With 1 on the rows of zero weight."""
+    values = np.where(weights != 0, values, 1.0)
+    if not values.min() > 0:
+        raise NotPositiveError("The kernel's weighted row sums are not all positive, so it cannot be normalised.")
+    return values
+
+
 def _anderson_mix(overlaps: Array) -> Array:
     """Coefficients that sum to 1 and minimise the norm of the combined errors."""
     norms = np.sqrt(np.diag(overlaps))
@@ -101,10 +113,7 @@ def _weighted(log_u: Array, weights: Array) -> Array:
 
 
 def _log_where_weighted(values: Array, weights: Array) -> Array:
-    values = np.where(weights != 0, values, 1.0)
-    if not values.min() > 0:
-        raise NotPositiveError("The kernel's weighted row sums are not all positive, so it cannot be normalised.")
-    return np.log(values)
+    return np.log(positive_where_weighted(values, weights))
 
 
 def _exp_of_negative(values: Array) -> Array:

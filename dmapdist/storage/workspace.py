@@ -21,7 +21,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from dmapdist.errors import BandwidthError, ConvergenceError, SettingsError
+from dmapdist.errors import BandwidthError, SettingsError
 from dmapdist.storage.locations import Location
 from dmapdist.storage.lock import Lock, is_lock_file, locked
 
@@ -128,7 +128,7 @@ def open_workspace(folder: Location, resumable: bool) -> Iterator[Workspace]:
                 probe.remove()
             yield workspace
             resumable = False
-        except (BandwidthError, ConvergenceError):
+        except BandwidthError:
             resumable = False  # the solve ran to its end, and another try would end the same way
             raise
         except Exception:

@@ -6,7 +6,7 @@ import scipy.sparse
 import xarray as xr
 from hypothesis import given
 from hypothesis import strategies as st
-from reference import box, circle, dense_solve, kernel_matrix
+from reference import box, circle, dense_solve
 
 import dmapdist
 from dmapdist.analysis.kinetics import evolution
@@ -110,7 +110,7 @@ def test_a_double_well_committor_has_its_closed_form_on_workers(client, partitio
     np.testing.assert_allclose(found, expected / expected[-1], atol=1e-3)
 
 
-def test_separate_parts_are_unreachable_and_a_stray_follows_its_neighbours(way):
+def test_separate_parts_are_unreachable_and_so_is_a_far_stray(way):
     points = np.vstack([circle(300), circle(300, 1) + 100, [[5, 0]]])
     result = dmapdist.diffusion_map(points, n_modes=4, epsilon=0.02)
     source, sink = points[:, 0] < -0.9, (points[:, 1] > 0.9) & (points[:, 1] < 2)
@@ -118,21 +118,18 @@ def test_separate_parts_are_unreachable_and_a_stray_follows_its_neighbours(way):
     assert np.isnan(chances[300:600]).all() and np.isinf(times[300:600]).all()
     markov = dense_solve(points[:300], 0.02).markov
     np.testing.assert_allclose(times[:300], dense_absorbed(markov, ~sink[:300], np.full(300, 0.02)), rtol=2e-4)
-    nearest = points[:300, 0].argmax()
-    np.testing.assert_allclose([chances[-1], times[-1]], [chances[nearest], times[nearest]], rtol=0.05)
-    values, last_row = np.random.default_rng(0).normal(size=601), kernel_matrix(points[-1:], points[:300], 0.02)[0]
-    last_row *= result.scaling.values[:300]
-    evolved = [dmapdist.evolve(result, values, steps=steps).values[-1] for steps in (0, 2)]
-    np.testing.assert_allclose(evolved, [values[-1], last_row @ markov @ values[:300] / last_row.sum()], atol=1e-4)
+    assert np.isnan(chances[-1]) and np.isinf(times[-1])
+    values = np.random.default_rng(0).normal(size=601)
+    np.testing.assert_allclose(dmapdist.evolve(result, values, steps=2).values[-1], values[-1], atol=1e-4)
     distances = dmapdist.pseudotime(result, 0).values
-    assert np.isnan(distances[300:600]).all() and np.isfinite(distances[:300]).all()
+    assert np.isnan(distances[300:]).all() and np.isfinite(distances[:300]).all()
 
 
 def test_a_rare_passage_is_slow_and_not_unreachable():
     x = np.linspace(-1.4, 1.4, 700)
     weights = np.exp(-14 * (x**2 - 1) ** 2)
     result = dmapdist.diffusion_map(x[:, None], n_modes=3, epsilon=1e-3, weights=weights)
-    assert result.unresolved[0]
+    assert result.rate[0] < 1e-4 * result.rate[-1]
     expected = dense_absorbed(dense_solve(x[:, None], 1e-3, weights=weights).markov, x < 1, np.full(700, 1e-3))
     np.testing.assert_allclose(dmapdist.passage_time(result, x >= 1)[:300], expected[:300], rtol=1e-3)
 
@@ -168,7 +165,7 @@ def test_evolution_is_a_semigroup_that_keeps_the_mean(ring, first, second, seed,
         (lambda fit, half: dmapdist.apply_function(fit, lambda x: x[:2], half), "as many"),
         (lambda fit, half: dmapdist.committor(fit, half, half), "in common"),
         (lambda fit, half: dmapdist.committor(fit, half, half & ~half), "no sample"),
-        (lambda fit, half: dmapdist.passage_time(fit, np.arange(300)), "boolean mask"),
+        (lambda fit, half: dmapdist.passage_time(fit, np.arange(300) / 2), "boolean mask"),
     ],
 )
 def test_bad_input_is_named(ring, call, message):

@@ -40,7 +40,8 @@ def test_matches_a_dense_solve(case, tol, method):
         tol = 1e-6  # a finer grid in three dimensions is correct but slow
     result = diffusion_map(points, n_modes=6, tol=tol, method=method, min_cluster_size=1, **settings)
     dense = dense_solve(points, **settings)
-    assert result.attrs["method"] == method
+    # So few samples may leave the landmarks nothing to compress. test_landmarks.py has enough.
+    assert result.attrs["method"] == ("blocks" if method == "landmarks" and "landmark" not in result.dims else method)
     assert_matches_dense(result, dense)
     np.testing.assert_allclose(result.scaling, dense.u, rtol=10 * tol)
     np.testing.assert_allclose(result.stationary, dense.stationary, rtol=10 * tol)
@@ -90,7 +91,7 @@ def test_cluster_gives_the_same_answer(client, partitions, tmp_path, method):
     points, weights = box(900), WEIGHTS
     settings = {"epsilon": 0.02, "weights": weights, "method": method}
     remote = diffusion_map(points, client=client, output=tmp_path / "out.zarr", **settings)
-    check_against_dense(remote, points)
+    check_against_dense(remote, points, weights=weights)
     np.testing.assert_allclose(remote.eigenvector, diffusion_map(points, **settings).eigenvector, atol=1e-3)
     assert [path.name for path in tmp_path.iterdir()] == ["out.zarr"]
 

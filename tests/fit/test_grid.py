@@ -53,7 +53,7 @@ def test_a_grid_that_misses_is_refined(monkeypatch, caplog):
     with caplog.at_level(logging.INFO, "dmapdist"):
         result = diffusion_map(points, epsilon=0.1, weights=weights, method="grid", min_cluster_size=1)
     assert "audit: missed" in caplog.text
-    check_against_dense(result, points)
+    check_against_dense(result, points, weights=weights)
 
 
 def test_exact_rows_catch_what_both_grids_share(monkeypatch, tmp_path):
@@ -68,7 +68,7 @@ def test_exact_rows_catch_what_both_grids_share(monkeypatch, tmp_path):
         )
 
     monkeypatch.setattr(grid_fit, "build_grid", with_wrong_width)
-    monkeypatch.setattr(grid_fit, "second_opinion", lambda *_: 0.0)
+    monkeypatch.setattr(grid_fit.solves, "second_opinion", lambda *_: 0.0)
     points = box(6000, [2.0])
     with pytest.raises(ConvergenceError, match="exact rows"):
         diffusion_map(points, epsilon=0.01, n_modes=3, method="grid", output=tmp_path / "out")

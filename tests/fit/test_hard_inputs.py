@@ -50,7 +50,7 @@ def test_a_stray_sample(method, far):
     if far == 50:
         exponents = -((points[:-1] - far) ** 2).sum(axis=1) / 0.04
         pull = np.exp(exponents - exponents.max()) * result.scaling.values[:-1]
-        expected = pull @ result.eigenvector.values[:-1] / pull.sum() / result.eigenvalue.values
+        expected = pull @ result.eigenvector.values[:-1] / pull.sum()
         np.testing.assert_allclose(result.eigenvector[-1], expected, atol=0.01)
 
 
@@ -70,7 +70,7 @@ def test_thin_tails(method):
     result = diffusion_map(np.random.default_rng(0).normal(size=(5000, 2)), epsilon=0.1, n_modes=3, method=method)
     np.testing.assert_allclose(result.rate[:2], 0.5, rtol=0.1)
     assert 0 < result.isolated.mean() <= 0.01
-    assert not result.weight[result.isolated].any()
+    np.testing.assert_allclose(result.weight, 1 / 5000)
 
 
 def test_keeping_strays_gives_the_literal_operator(method):
@@ -80,9 +80,12 @@ def test_keeping_strays_gives_the_literal_operator(method):
 
 def test_modes_hold_at_samples_of_almost_no_weight(method):
     points = box(1500, [6.0, 0.5])
-    result = diffusion_map(points, epsilon=0.02, weights=np.exp(-5 * points[:, 0].clip(1)), method=method, n_modes=3)
+    weights = np.exp(-5 * points[:, 0].clip(1))
+    result = diffusion_map(points, epsilon=0.02, weights=weights, method=method, n_modes=3)
     vectors = result.eigenvector.values
-    residuals = check_against_dense(result, points).markov @ vectors - result.eigenvalue.values * vectors
+    residuals = (
+        check_against_dense(result, points, weights=weights).markov @ vectors - result.eigenvalue.values * vectors
+    )
     assert (np.abs(residuals) / np.maximum(np.abs(vectors), 1)).max() < 5e-3
 
 
@@ -155,7 +158,7 @@ def test_as_many_modes_as_there_are(method):
 def test_no_convergence_publishes_nothing(method, tmp_path, alpha, solver):
     with pytest.raises(ConvergenceError, match=rf"{solver} did not converge.*residual.*Raise max_products"):
         diffusion_map(box(500), epsilon=0.02, alpha=alpha, max_products=2, method=method, output=tmp_path / "out")
-    assert not list(tmp_path.iterdir())
+    assert not (tmp_path / "out").exists()
 
 
 def test_a_job_too_big_for_its_memory_is_refused(method):

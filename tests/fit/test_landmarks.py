@@ -51,7 +51,7 @@ def test_noisy_data(tol, exact_finish):
     points = curve(2500, noise=0.08)
     result = diffusion_map(points, epsilon=0.08, method="landmarks", tol=tol)
     check_against_dense(result, points)
-    assert result.attrs["method"] == "landmarks"
+    assert result.attrs["method"] == ("blocks" if exact_finish else "landmarks")
     assert ("audit_rate_difference" not in result.attrs) == exact_finish
 
 

@@ -184,7 +184,8 @@ def test_precomputed_affinities(client, tmp_path):
     with_a_loner = scipy.sparse.block_diag([scipy.sparse.csr_array(matrix), np.zeros((1, 1))])
     result = diffusion_map(with_a_loner, kernel="precomputed", client=client, output=tmp_path / "out")
     assert np.flatnonzero(result.isolated).tolist() == [700]
-    assert_matches_dense(result.isel(sample=slice(700)), dense_solve(None, 1, matrix=matrix))
+    whole = scipy.linalg.block_diag(matrix, 1)
+    assert_matches_dense(result, dense_solve(None, 1, matrix=whole, strays=result.isolated))
 
 
 def test_scanpy_connectivities_give_scanpys_eigenvalues():

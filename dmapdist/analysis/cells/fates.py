@@ -18,7 +18,6 @@ from dmapdist.operators.directed import absorption
 from dmapdist.operators.sparse import GraphRows
 from dmapdist.reopened.answers import Spec
 from dmapdist.reopened.fitted import Fitted, Result
-from dmapdist.reopened.layouts import load_table, store_table
 from dmapdist.reopened.session import Client, Output, Session, in_session
 from dmapdist.resources import Resources
 from dmapdist.runtime.tables import Derived, Table
@@ -69,9 +68,9 @@ def fates(
         _check_terminals(session, list(masks), states)
         layout, graph, mass = neighbour_graph(session)
         space = layout.space
-        nodes = space.map(_on_nodes, graph.rows, mass, load_table(session, layout, Derived(_coded, states), 2), count)
+        nodes = space.map(_on_nodes, graph.rows, mass, session.samples.load(layout, Derived(_coded, states), 2), count)
         chances = absorption(graph, *(space.map(getitem, nodes, number) for number in range(3)), fitted.tol)
-        solved = store_table(session, layout, space.map(_on_rows, graph.rows, chances), count)
+        solved = session.samples.store(layout, space.map(_on_rows, graph.rows, chances), count)
         specs = {
             "probability": Spec("chance of reaching this terminal state first", {"fate": count}),
             "entropy": Spec("entropy of the fates", {}, "nats"),

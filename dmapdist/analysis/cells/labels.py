@@ -12,14 +12,12 @@ from dmapdist.analysis.cells.neighbours import node_widths
 from dmapdist.arrays import Array, Rows
 from dmapdist.errors import InputError
 from dmapdist.native.neighbors.cells import Found
-from dmapdist.operators.adaptive import Nodes, entries, widths, without_self
+from dmapdist.operators.neighbor_steps import NearestSamples
+from dmapdist.operators.neighbors import Nodes, entries, widths, without_self
 from dmapdist.progress import stage
 from dmapdist.reopened.answers import Spec
 from dmapdist.reopened.fitted import Fitted, Result
-from dmapdist.reopened.graphs import node_of_each_row
-from dmapdist.reopened.layouts import load_table
 from dmapdist.reopened.new_points import open_queries
-from dmapdist.reopened.on_neighbours import NearestSamples
 from dmapdist.reopened.session import Client, Output, Session, in_session
 from dmapdist.resources import Resources
 from dmapdist.runtime.runner import Handle
@@ -106,13 +104,13 @@ def transfer_labels(
 
 class _Reference:
     def __init__(self, session: Session, codes: Array, count: int) -> None:
-        self._runner, self.nearest = session.runner, NearestSamples(session, _NEAREST)
+        self._runner, self.nearest = session.runner, NearestSamples(session.samples, _NEAREST)
         layout = self.nearest.layout
         sums = np.sum(layout.space.collect(_moments, layout.tiles, layout.weights, 0.0), axis=0)
         centre = sums[2:] / sums[0]
         sums = np.sum(layout.space.collect(_moments, layout.tiles, layout.weights, centre), axis=0)
         self._core = _CORE * np.sqrt(sums[1] / sums[0])
-        own = load_table(session, layout, session.share(codes), 1), node_widths(session, layout)
+        own = session.samples.load(layout, session.share(codes), 1), node_widths(session, layout)
         self._voters = layout.space.map(_voters, layout.tiles, layout.weights, *own, centre, count)
 
     def vote(self, found: list[Handle]) -> list[Handle]:
@@ -129,12 +127,12 @@ class _Reference:
 
 def _moments(nodes: Nodes, weights: Array, origin: Array) -> Array:
     """The weight, and weighted sums of the squared distances and of the differences from ``origin``."""
-    mass, apart = np.bincount(node_of_each_row(nodes), weights[:, 0]), nodes.points - origin
+    mass, apart = np.bincount(nodes.of_rows, weights[:, 0]), nodes.points - origin
     return np.concatenate([[mass.sum(), mass @ np.einsum("ij,ij->i", apart, apart)], mass @ apart])
 
 
 def _voters(nodes: Nodes, weights: Array, codes: Array, sizes: Array, centre: Array, count: int) -> _Voters:
-    places = node_of_each_row(nodes), np.maximum(codes[:, 0], 0).astype(int)
+    places = nodes.of_rows, np.maximum(codes[:, 0], 0).astype(int)
     votes = csr_array((weights[:, 0], places), (nodes.size, count))
     shares = csr_array(votes / votes.sum(axis=1)[:, None].clip(1e-300))
     return _Voters(votes, shares, sizes, np.linalg.norm(nodes.points - centre, axis=1))

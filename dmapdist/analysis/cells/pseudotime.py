@@ -12,9 +12,10 @@ from dmapdist.errors import InputError
 from dmapdist.reopened.answers import Spec
 from dmapdist.reopened.components import find_components
 from dmapdist.reopened.fitted import Fitted, Result
+from dmapdist.reopened.refitting import refit, with_resolved_rates, with_smooth_modes
 from dmapdist.reopened.session import Client, Output, Session, in_session
 from dmapdist.resources import Resources
-from dmapdist.runtime.tables import Derived
+from dmapdist.runtime.tables import Derived, Table
 
 
 def pseudotime(
@@ -30,31 +31,54 @@ def pseudotime(
 
     ``root`` is a row number, a label along the samples' dimension, or a boolean mask, whose samples' mean
     position is used. Samples that the chain cannot reach from it get NaN.
+
+    Where the data has separate pieces, the modes are those of the root's piece alone, which is fitted again. So it
+    is where most modes only tell groups apart, and more are needed to order the samples within one.
     """
-    fitted = Fitted.of(result, resources)
+    fitted = with_resolved_rates(Fitted.of(result, resources), client, resources)
     mask = _root_mask(fitted, root)
+    rows = in_session(partial(_reached_rows, mask), fitted, client, resources)
+    if rows is None:
+        fitted = with_smooth_modes(fitted, -(-fitted.n_modes // 2), client, resources)
+    else:
+        values, piece = np.full(fitted.count, np.nan), refit(fitted, fitted.n_modes, client, resources, rows)
+        values[rows] = (
+            pseudotime(piece.result, np.asarray(mask)[rows], client=client, resources=resources) if piece else 0
+        )
 
     def work(session: Session) -> xr.DataArray:
-        is_root, vectors = session.share(mask), session.table("eigenvector")
-        count = session.total(np.sum, is_root)
-        if not count:
-            raise InputError("root holds no sample.")
-        centre = session.total(_sum_over, is_root, vectors) / count
-        rates = np.maximum(fitted.rates, fitted.result["rate_tolerance"].values)
-        factors = fitted.epsilon / np.expm1(fitted.epsilon * rates)
-        distances = Derived(partial(_distances, centre, factors), vectors)
-        if found := find_components(session):
-            components, n_components = found
-            (reached,) = np.nonzero(session.total(partial(_roots_in, n_components), is_root, components))
-            if len(reached) > 1:
-                raise InputError(f"root has samples in {len(reached)} parts of the data that are not connected.")
-            # The modes that tell components apart are constant within one, and their noise would be magnified.
-            factors[: n_components - 1] = 0
-            distances = Derived(partial(_within, reached[0]), distances, components)
         spec = Spec("diffusion pseudotime: distance from the root", {}, "units of epsilon")
-        return session.deliver("pseudotime", spec, distances, {})
+        return session.deliver(
+            "pseudotime", spec, _distances_from(session, mask) if rows is None else session.share(values), {}
+        )
 
     return in_session(work, fitted, client, resources, output, overwrite)
+
+
+def _reached_rows(mask: Any, session: Session) -> Array | None:
+    """Those of the root's component. None if the stored modes are its own: the others are at most islands."""
+    is_root = session.share(mask)
+    if not session.total(np.sum, is_root):
+        raise InputError("root holds no sample.")
+    if not (found := find_components(session)):
+        if session.fitted.unresolved.any():
+            raise InputError("A barrier is too high for its rate to be resolved in float64. Raise epsilon.")
+        return None
+    components, count = found
+    (reached,) = np.nonzero(session.total(partial(_roots_in, count), is_root, components))
+    if len(reached) > 1:
+        raise InputError(f"root has samples in {len(reached)} parts of the data that are not connected.")
+    if reached[0] == 0 and not session.fitted.unresolved.any():
+        return None
+    return np.flatnonzero(np.concatenate(session.each(partial(np.equal, reached[0]), components)))
+
+
+def _distances_from(session: Session, mask: Any) -> Table:
+    fitted, is_root, vectors = session.fitted, session.share(mask), session.table("eigenvector")
+    centre = session.total(_sum_over, is_root, vectors) / session.total(np.sum, is_root)
+    factors = fitted.epsilon / np.expm1(fitted.epsilon * fitted.rates)
+    distances = Derived(partial(_distances, centre, factors), vectors)
+    return Derived(_off_islands, distances, session.table("island")) if "island" in fitted.result else distances
 
 
 def _root_mask(fitted: Fitted, root: Any) -> Any:
@@ -85,5 +109,5 @@ def _distances(centre: Array, factors: Array, vectors: Array) -> Array:
     return np.sqrt(np.square(vectors - centre) @ np.square(factors))[:, None]
 
 
-def _within(component: int, distances: Array, components: Array) -> Array:
-    return np.where(components == component, distances, np.nan)
+def _off_islands(distances: Array, islands: Array) -> Array:
+    return np.where(islands > 0, np.nan, distances)

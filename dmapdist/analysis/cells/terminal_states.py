@@ -13,7 +13,7 @@ import pandas as pd
 import xarray as xr
 
 from dmapdist.analysis.cells.categories import Categories
-from dmapdist.analysis.cells.neighbours import has_points, neighbour_modes
+from dmapdist.analysis.cells.neighbours import neighbour_modes
 from dmapdist.analysis.cells.pseudotime import pseudotime
 from dmapdist.arrays import Array, Rows
 from dmapdist.checks import check_whole
@@ -109,7 +109,7 @@ def _subsample(times: Array, session: Session) -> tuple[Array, Array]:
     if count < _FEWEST_CELLS:
         raise InputError(f"The root reaches only {count} samples, and finding ends takes {_FEWEST_CELLS}.")
     factor = 1e100 if count <= _SUBSAMPLE else _SUBSAMPLE / session.total(np.sum, claims)
-    places = session.table("points") if has_points(session.fitted) else vectors
+    places = session.table("points") if session.fitted.kernel.has_points else vectors
     parts = session.runner.run(_draw, [(claims, places, factor, piece) for piece in session.pieces()])
     rows, found = map(np.concatenate, zip(*parts, strict=True))
     return rows, found
@@ -127,7 +127,7 @@ def _draw(claims: Table, places: Table, factor: float, piece: slice) -> tuple[Ar
 
 def _find_ends(fitted: Fitted, places: Array, times: Array, wanted: int | None) -> list[Array]:
     """Each end's cells, outermost first."""
-    if has_points(fitted):
+    if fitted.kernel.has_points:
         fit = neighbour_modes(fitted, places, min(_MODES, len(places) // 5))
         modes, eigenvalues = fit["eigenvector"].values, fit["eigenvalue"].values
     else:

@@ -96,7 +96,7 @@ def forecast(
 
         width = steps * (2 * values.width + (0 if edges is None else len(edges) - 1))
         reach = Interpolation(session, queries, 1, wide=width)
-        answer, scratch = session.answer(queries.frame, reach.pieces, specs), session.new_scratch()
+        answer, scratch = session.answer(queries.frame, reach.pieces, specs), session.scratch
         batches = _forecast_batches(session, scratch, table, queries.table, reach.pieces, steps, edges)
         answer.put(partial(_rows, scratch, batches, steps, edges), [(piece, piece) for piece in reach.pieces])
         reach.fill(answer, lambda _: session.table("weight"), _isolated)

@@ -12,6 +12,7 @@ from dmapdist.checks import check_whole
 from dmapdist.errors import InputError, SettingsError
 from dmapdist.reopened.answers import Spec
 from dmapdist.reopened.fitted import Fitted, Result
+from dmapdist.reopened.refitting import with_resolved_rates, with_smooth_modes
 from dmapdist.reopened.session import Client, Output, Session, in_session
 from dmapdist.reopened.subsample import draw_subsample
 from dmapdist.resources import Resources
@@ -36,14 +37,17 @@ def cluster(
     under the stationary law, and memberships are barycentric coordinates, clipped to [0, 1].
 
     Without ``n_clusters``, k is at the last tenfold jump in the rates or, failing that, at the largest jump.
-    The attribute ``gap_ratio`` gives the jump at k: near 1, the clusters are arbitrary.
+    The attribute ``gap_ratio`` gives the jump at k: near 1, the clusters are arbitrary. If every mode only
+    tells groups apart, more are solved for. A stray that the chain cannot reach has the label −1 and NaN memberships.
 
     Returns
     -------
     xarray.Dataset
         ``label`` by sample, ``membership`` by sample and cluster, and the coordinate ``cluster_weight``.
     """
-    fitted = Fitted.of(result, resources)
+    fitted = with_resolved_rates(Fitted.of(result, resources), client, resources)
+    if n_clusters is None or check_whole("n_clusters", n_clusters, 1) > fitted.n_modes + 1:
+        fitted = with_smooth_modes(fitted, 1, client, resources)
     rates = np.maximum(fitted.rates, fitted.result["rate_tolerance"].values)
     jumps = rates[1:] / rates[:-1]
     if n_clusters is None:
@@ -55,13 +59,16 @@ def cluster(
 
     def work(session: Session) -> xr.Dataset:
         modes = Stored(session.table("eigenvector").array, None, slice(0, max(count - 1, 1)))
-        weights, drawn = draw_subsample(session, modes, modes.shape[1], _SUBSAMPLE)
+        islands = [session.table("island")] if "island" in fitted.result else []
+        weights, drawn, *on_islands = draw_subsample(session, modes, modes.shape[1], _SUBSAMPLE, *islands)
+        if islands:
+            weights, drawn = (values[on_islands[0][:, 0] == 0] for values in (weights, drawn))
         mapping = _barycentric(_corners(drawn[:, : count - 1], weights))
-        memberships = Derived(partial(_memberships, mapping), modes)
+        memberships = Derived(partial(_memberships, mapping), modes, *islands)
         shares = session.total(_shares, memberships, session.table("stationary"))
         order, pieces = np.argsort(-shares, kind="stable"), session.pieces()
         specs = {
-            "label": Spec("cluster of greatest membership", {}, "1", np.int64),
+            "label": Spec("cluster of greatest membership; -1 for none", {}, "1", np.int64),
             "membership": Spec("membership of each cluster; rows sum to 1", {"cluster": count}),
         }
         answer = session.answer(fitted.samples, pieces, specs)
@@ -101,15 +108,19 @@ def _barycentric(corners: Array) -> Array:
     return np.linalg.inv(corners)
 
 
-def _memberships(mapping: Array, modes: Array) -> Array:
+def _memberships(mapping: Array, modes: Array, islands: Array | int = 0) -> Array:
     memberships = np.maximum(mapping[0] + modes[:, : len(mapping) - 1] @ mapping[1:], 0)
-    return memberships / (memberships @ np.ones((len(mapping), 1)))
+    return memberships / np.where(islands > 0, np.nan, memberships @ np.ones((len(mapping), 1)))
 
 
 def _shares(memberships: Array, stationary: Array) -> Array:
-    return np.bincount(memberships.argmax(axis=1), stationary[:, 0], memberships.shape[1])
+    return np.bincount(1 + _labels(memberships), stationary[:, 0], 1 + memberships.shape[1])[1:]
+
+
+def _labels(memberships: Array) -> Array:
+    return np.where(np.isnan(memberships[:, 0]), -1, memberships.argmax(axis=1))
 
 
 def _rows(memberships: Table, order: Array, piece: slice) -> Rows:
     ordered = memberships[piece][:, order]
-    return {"label": ordered.argmax(axis=1), "membership": ordered}
+    return {"label": _labels(ordered), "membership": ordered}

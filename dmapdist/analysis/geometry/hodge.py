@@ -17,7 +17,6 @@ from dmapdist.analysis.geometry.flattening import Flattening
 from dmapdist.arrays import Array, Rows
 from dmapdist.checks import check_whole
 from dmapdist.errors import SettingsError
-from dmapdist.kernels.catalogue import WITHOUT_EPSILON
 from dmapdist.reopened.answers import Spec
 from dmapdist.reopened.fitted import Fitted, Result
 from dmapdist.reopened.new_points import Interpolation, before_step, open_queries, require_gradients
@@ -110,9 +109,9 @@ def _numbers(n: int) -> xr.Variable:
 
 def _solve(session: Session, n: int, frame_modes: int | None) -> _Forms:
     fitted, n = session.fitted, check_whole("n", n, 1)
-    if fitted.kernel in WITHOUT_EPSILON:
+    if not fitted.kernel.has_epsilon:
         raise SettingsError(
-            f"Exterior calculus needs the rates of a diffusion, and those of the {fitted.kernel} "
+            f"Exterior calculus needs the rates of a diffusion, and those of the {fitted.kernel.name} "
             "kernel are per step. Fit with kernel='gaussian'."
         )
     most, sharp = min(fitted.n_modes, _MOST_FRAME_MODES), np.count_nonzero(fitted.eigenvalues > _LEAST_EIGENVALUE)

@@ -1,13 +1,14 @@
 """Modes, their gradients and any other values, at new points."""
 
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import xarray as xr
 from dask.tokenize import tokenize
+from scipy.spatial import KDTree
 
-from dmapdist.arrays import Rows
+from dmapdist.arrays import Array, Rows
 from dmapdist.errors import InputError, SettingsError
 from dmapdist.native.rows import scan_rows
 from dmapdist.reopened.answers import Spec
@@ -61,7 +62,7 @@ def transform(
     -------
     xarray.Dataset
         ``eigenvector`` by sample and mode, and ``isolated``, which marks points over three kernel widths
-        from every sample.
+        from every sample, and the fit's own strays.
     """
     fitted = Fitted.of(result, resources)
     if append and output is None:
@@ -89,9 +90,10 @@ def transform(
         interpolation = Interpolation(session, queries, fitted.n_modes)
         answer = interpolation.answer(specs)
         old = {} if earlier is None else {name: session.share(earlier[name].data) for name in specs}
+        strays = _Strays.of(session)
         done = old["isolated"].shape[0] if old else 0
         interpolation.fill(
-            answer, before_step(session), partial(_modes, old, done),
+            answer, before_step(session), partial(_modes, old, done, strays, queries.table),
             at_samples=partial(Stored, session.table("eigenvector").array, None),
             magnified=1 / np.abs(fitted.eigenvalues).min(), first_row=done, charges=stored_charges(fitted),
         )  # fmt: skip
@@ -174,8 +176,46 @@ def _piece_fingerprint(table: Table, piece: slice) -> int:
     return scan_rows(points, np.ones(len(points)), piece.start).fingerprint
 
 
-def _modes(old: dict[str, Stored], done: int, piece: slice, columns: slice, new: Smoothed) -> Rows:
+class _Strays(NamedTuple):
+    """At a stray itself the modes are harmonic, φ = Pφ, which the formula for other points does not know."""
+
+    rows: Stored
+    """Each stray's point, then its modes."""
+    features: int
+
+    @classmethod
+    def of(cls, session: Session) -> "_Strays | None":
+        if not session.fitted.has_strays:
+            return None
+        found = session.each(_stray_rows, *map(session.table, ("isolated", "points", "eigenvector")))
+        return cls(session.share(np.vstack(found)), session.fitted.features)
+
+    def put_in(self, points: Array, columns: slice, vectors: Array, isolated: Array) -> tuple[Array, Array]:
+        own, modes = np.hsplit(self.rows[0 : self.rows.shape[0]], [self.features])
+        first = np.sort(own[:, 0])
+        (some,) = np.nonzero(first.take(np.searchsorted(first, points[:, 0]), mode="clip") == points[:, 0])
+        distances, which = KDTree(own).query(points[some])
+        some, vectors, isolated = some[distances == 0], vectors.copy(), isolated.copy()
+        vectors[some], isolated[some] = modes[which[distances == 0], columns], True
+        return vectors, isolated
+
+
+def _stray_rows(isolated: Array, points: Array, vectors: Array) -> Array:
+    return np.hstack([points[isolated[:, 0] > 0], vectors[isolated[:, 0] > 0]])
+
+
+def _modes(
+    old: dict[str, Stored],
+    done: int,
+    strays: _Strays | None,
+    queries: Table,
+    piece: slice,
+    columns: slice,
+    new: Smoothed,
+) -> Rows:
     vectors, isolated = new.values, new.isolated
+    if strays and len(vectors):
+        vectors, isolated = strays.put_in(queries[piece.stop - len(vectors) : piece.stop], columns, vectors, isolated)
     if piece.start < done:
         kept = slice(piece.start, min(piece.stop, done))
         vectors = np.concatenate([old["eigenvector"][kept][:, columns], vectors])

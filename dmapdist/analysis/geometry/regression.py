@@ -80,7 +80,7 @@ def inverse_transform(
     """
     fitted = Fitted.of(result, resources)
     frame, array, columns = _coordinates(fitted, coordinates)
-    if fitted.kernel == "precomputed":
+    if not fitted.kernel.has_points:
         raise SettingsError("A fit with a precomputed kernel has no points to map back to.")
     recipe, long_name = fitted.recipe, "point with the given coordinates"
     if recipe.reduced:  # a wide field's result has only the kept coordinates

@@ -19,7 +19,7 @@ from dmapdist.reopened.session import Client, Output, Session, in_session
 from dmapdist.reopened.spectral import Spectral
 from dmapdist.resources import Resources
 from dmapdist.runtime.tables import Table, split_columns
-from dmapdist.solvers.accuracy import SMALLEST_EIGENVALUE
+from dmapdist.solvers.functions import Scalar
 
 _MOST_COLUMNS = 256
 
@@ -46,8 +46,8 @@ def evolve(
     if t is None:
         function = partial(_power, check_whole("steps", steps, 0))
     else:
-        _require_generator(fitted, "Give whole steps= instead of t.")
-        function = partial(_of_generator, partial(_heat, check_time(t)), fitted.epsilon, fitted.kernel)
+        generator = fitted.kernel.generator(fitted.epsilon, "Give whole steps= instead of t.")
+        function = partial(_of_generator, partial(_heat, check_time(t)), generator)
     given = fitted.values(values, "values")
 
     def work(session: Session) -> xr.DataArray:
@@ -72,10 +72,10 @@ def apply_function(
     ``evolve`` to t = 1, and ``lambda x: 1 / (1 - x)`` is a resolvent. Modes with μ < 1e-10 count as μ = 1e-10.
     """
     fitted = Fitted.of(result, resources)
-    _require_generator(fitted, "Use evolve with steps=.")
+    generator = fitted.kernel.generator(fitted.epsilon, "Use evolve with steps=.")
     if not callable(f):
         raise SettingsError(f"f must be a function of an array of eigenvalues, not {f!r}.")
-    function = partial(_of_generator, f, fitted.epsilon, fitted.kernel)
+    function = partial(_of_generator, f, generator)
     spectral, given = Spectral.of(fitted, function), fitted.values(values, "values")
     sizes = np.abs(function(np.array([0, 1, *fitted.eigenvalues])))
     name, spec = describe(given, "filtered")
@@ -107,14 +107,6 @@ def _apply(session: Session, spectral: Spectral, given: Values, name: str, spec:
     return answer.finish(given.labels, {})[name]
 
 
-def _require_generator(fitted: Fitted, remedy: str) -> None:
-    if fitted.kernel not in ("gaussian", "variable"):
-        raise SettingsError(
-            f"With the {fitted.kernel} kernel P may have negative eigenvalues, so it has no "
-            f"logarithm and no fractional powers. {remedy}"
-        )
-
-
 def _rows(name: str, constant: float, given: Table, piece: slice, values: Array, patched: Array) -> Rows:
     return {name: values + constant * patched[:, None] * given[piece] if patched.any() else values}
 
@@ -127,11 +119,8 @@ def _heat(t: float, exponents: Array) -> Array:
     return np.exp(t * exponents)
 
 
-def _of_generator(function: Callable[[Array], Array], epsilon: float, kernel: str, eigenvalues: Array) -> Array:
-    if kernel == "variable":
-        exponents = (np.minimum(eigenvalues, 1) - 1) / epsilon
-    else:
-        exponents = np.log(np.clip(eigenvalues, SMALLEST_EIGENVALUE, 1)) / epsilon
+def _of_generator(function: Scalar, generator: Scalar, eigenvalues: Array) -> Array:
+    exponents = generator(eigenvalues)
     with np.errstate(all="ignore"):
         values = np.asarray(function(exponents))
     if values.shape not in (exponents.shape, ()) or values.dtype.kind not in "biuf":

@@ -12,7 +12,6 @@ from dmapdist.analysis.kinetics.transitions import committor_table
 from dmapdist.arrays import Array, Rows
 from dmapdist.checks import check, check_whole, is_positive
 from dmapdist.errors import SettingsError
-from dmapdist.kernels.catalogue import WITHOUT_EPSILON
 from dmapdist.progress import log
 from dmapdist.reopened.answers import Spec
 from dmapdist.reopened.blocks_of_time import block_sums
@@ -113,9 +112,9 @@ def _check_clock(fitted: Fitted, lag: int | None, diffusion: float | None) -> No
             )
         return
     check("diffusion", diffusion, is_positive(diffusion), "a positive number")
-    if fitted.kernel in WITHOUT_EPSILON:
+    if not fitted.kernel.has_epsilon:
         raise SettingsError(
-            f"The steps of the {fitted.kernel} kernel have no length, so diffusion= cannot time them. "
+            f"The steps of the {fitted.kernel.name} kernel have no length, so diffusion= cannot time them. "
             "Fit with kernel='gaussian'."
         )
     if recipe.standardize or recipe.delays or recipe.unit_length or any(step.NAME == "tica" for step in recipe.steps):

@@ -14,6 +14,7 @@ from dmapdist.reopened.answers import Spec
 from dmapdist.reopened.chain import Chain, deliver, open_chain
 from dmapdist.reopened.components import find_components
 from dmapdist.reopened.fitted import Fitted, Result
+from dmapdist.reopened.refitting import with_resolved_rates
 from dmapdist.reopened.session import Client, Output, Session, in_session
 from dmapdist.resources import Resources
 from dmapdist.runtime.tables import Derived, Table
@@ -35,11 +36,11 @@ def committor(
 
     It is NaN at samples from which neither can be reached.
     """
-    fitted = Fitted.of(result, resources)
+    fitted = with_resolved_rates(Fitted.of(result, resources), client, resources)
     masks = {"source": fitted.mask(source, "source"), "sink": fitted.mask(sink, "sink")}
 
     def work(session: Session) -> xr.DataArray:
-        states, solved = _solve(session, open_chain(session), masks, partial(_is, _SINK))
+        states, solved = _solve(session, absorbing_chain(session, masks), masks, partial(_is, _SINK))
         spec = Spec("chance of reaching the sink before the source", {})
         return _deliver(session, "committor", spec, Derived(_chances, solved, states), states, np.nan, 0.0)
 
@@ -59,17 +60,27 @@ def passage_time(
 
     That is the diffusion's time, in which rates are measured. It is infinite where the sink cannot be reached.
     """
-    fitted = Fitted.of(result, resources)
+    fitted = with_resolved_rates(Fitted.of(result, resources), client, resources)
     masks = {"sink": fitted.mask(sink, "sink")}
 
     def work(session: Session) -> xr.DataArray:
         spec = Spec("mean time to reach the sink, not in physical time", {}, "units of epsilon")
         slowness = [session.slowness] if session.slowness else []
-        states, solved = _solve(session, open_chain(session), masks, partial(_is, _FREE), *slowness)
+        states, solved = _solve(session, absorbing_chain(session, masks), masks, partial(_is, _FREE), *slowness)
         times = Derived(partial(_times, fitted.epsilon), solved, states, *slowness)
         return _deliver(session, "passage_time", spec, times, states, np.inf, fitted.epsilon)
 
     return in_session(work, fitted, client, resources, output, overwrite)
+
+
+def absorbing_chain(session: Session, masks: dict[str, Any]) -> Chain:
+    """The modes say nothing of how faintly a mask of strays alone is linked, so for one the chain must be exact."""
+    if not session.fitted.has_strays:
+        return open_chain(session)
+    columns = session.table("weight"), session.table("isolated")
+    return open_chain(
+        session, not all(session.total(_kept_weight, session.share(mask), *columns) for mask in masks.values())
+    )
 
 
 def committor_table(session: Session, chain: Chain, masks: dict[str, Any]) -> tuple[Table, Table]:
@@ -89,12 +100,12 @@ def _solve(
     if len(tables) == 2 and (shared := int(session.total(np.vdot, *tables.values()))):
         raise InputError(f"source and sink have {shared:,} samples in common.")
     states: Table = Derived(_states, *reversed(tables.values()))
-    if found := find_components(session, chain):
+    if found := find_components(session):
         components, count = found
         reached = session.total(partial(_absorbing_weight, count), components, states, session.table("weight")) > 0
         states = Derived(partial(_cut_off, reached), components, states)
     with stage("solve"):
-        gap = max(1 - fitted.eigenvalues[found[1] - 1 if found else 0 :].max(initial=1 - 1e-4), 1e-9)
+        gap = max(1 - fitted.eigenvalues[~fitted.unresolved].max(initial=1 - 1e-4), 1e-9)
         return states, chain.absorb(Derived(partial(_is, _FREE), states), Derived(source, states, *factors), gap)
 
 
@@ -106,6 +117,10 @@ def _deliver(
     answer = session.answer(session.fitted.samples, pieces, {name: spec})
     deliver(session, answer, pieces, values, slice(0, 1), partial(_rows, name, states, unreachable, step))
     return answer.finish({}, {})[name]
+
+
+def _kept_weight(mask: Array, weights: Array, isolated: Array) -> Array:
+    return np.vdot(mask, weights * (isolated == 0))
 
 
 def _states(sink: Array, source: Array | float = 0.0) -> Array:

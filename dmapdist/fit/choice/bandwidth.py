@@ -120,18 +120,15 @@ def leaves_bulk_apart(profile: Profile, epsilon: float) -> bool:
     return bool(sparse < _FEW_NEIGHBOURS / 2)
 
 
-def lonely_share(survey: Survey, period: Array, epsilon: float, dimension: float) -> float:
+def lonely_share(profile: Profile, epsilon: float) -> float:
     """The share of samples that expect less than half a neighbour, by the density in a subsample."""
-    points = wrap(survey.sample.points[:_TAIL_PROBES], period)
+    points, dimension = profile.points[:_TAIL_PROBES], max(profile.dimension(epsilon), 1)
     # Such a sample has fewer than three others of the subsample this close.
-    scaled_up = 3 * survey.repetition()[0] / len(points) * math.gamma(dimension / 2 + 1)
-    limit, lonely, counts = (
-        2 * epsilon * (scaled_up / _FEW_NEIGHBOURS) ** (2 / dimension),
-        points,
-        np.zeros(len(points)),
-    )
+    scaled_up = 3 * profile.distinct_count / len(points) * math.gamma(dimension / 2 + 1)
+    limit = 2 * epsilon * (scaled_up / _FEW_NEIGHBOURS) ** (2 / dimension)
+    lonely, counts = points, np.zeros(len(points))
     for some in np.array_split(points, -(-len(points) // 256)):
-        counts += (squared_distances(lonely, some, period) <= limit).sum(axis=1)
+        counts += (squared_distances(lonely, some, profile.period) <= limit).sum(axis=1)
         lonely, counts = lonely[counts <= 3], counts[counts <= 3]
     return len(lonely) / len(points)
 

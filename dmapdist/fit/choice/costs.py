@@ -152,7 +152,8 @@ def landmarks_cost(fitting: Fitting, epsilon: float) -> Cost:
     work = 0.3 + 2.5 * pivoting + 2.5 * landmark_work(fitting, count * rank, core_entries)
     # The pilot is not worth running where even its best case would lose, nor where the grid applies.
     if work < exact and (
-        len(fitting.survey.varying) <= 3 or not fitting.survey.once(epsilon, lambda: _suits_landmarks(fitting, epsilon))
+        len(fitting.survey.axes(epsilon)) <= 3
+        or not fitting.survey.once(epsilon, lambda: _suits_landmarks(fitting, epsilon))
     ):
         cost, work = blocks_cost(fitting, epsilon), work / 2 + exact
     return _timed(fitting, cost._replace(method="landmarks"), work)

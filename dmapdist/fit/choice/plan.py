@@ -1,43 +1,15 @@
-"""Choose the kernel, ε and the method, and refuse a job that cannot fit."""
+"""Choose the method, and refuse a job that cannot fit."""
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 from dmapdist.errors import SettingsError
 from dmapdist.fit.choice import costs
-from dmapdist.fit.choice.bandwidth import leaves_bulk_apart, lonely_share
+from dmapdist.fit.choice.automatic import Choice
 from dmapdist.fit.choice.costs import Cost
 from dmapdist.fit.fitting import Fitting
-from dmapdist.fit.methods.formula_fit import PILOT_WIDENING, gaussian_cutoff
-from dmapdist.fit.strays import THIN_TAIL
-from dmapdist.kernels.catalogue import (
-    WITHOUT_EPSILON,
-    AdaptiveKernel,
-    GaussianKernel,
-    Kernel,
-    RadialKernel,
-    VariableKernel,
-)
-from dmapdist.native.tiles.gaussian import Gaussian
-from dmapdist.operators.grid import Resolution
-
-GRID_DIMENSIONS = 3
-# Past this, a fixed width leaves too many samples without neighbours for any affordable number of them.
-_MOST_GAUSSIAN_DIMENSIONS = 4.5
-# The Gaussian's cost is fair up to this many seconds on one core, plus this multiple of the adaptive kernel's.
-_FAIR_SECONDS, _FAIR_MULTIPLE = 10.0, 5.0
-# A grid lives on one worker, so it must not be much larger than the adaptive kernel's solve.
-_FAIR_BYTES, _FAIR_BYTES_PER_SAMPLE = 4e9, 500
-
-
-@dataclass(frozen=True)
-class Choice:
-    """The operator to solve. It depends on the data and the settings, never on the machine."""
-
-    kernel: Kernel
-    kernel_reason: str
-    epsilon: float | None = None
-    epsilon_reason: str = "the kernel has none, so rates are per step"
+from dmapdist.operators.grid import GRID_DIMENSIONS, Resolution
 
 
 @dataclass(frozen=True)
@@ -61,10 +33,14 @@ class Plan:
             "method_reason": self.method_reason,
         }
 
+    @property
+    def attributes(self) -> dict[str, Any]:
+        return self.choice.kernel.attributes | self.reasons
 
-def may_change_kernel(fitting: Fitting) -> bool:
-    settings = fitting.settings
-    return settings.kernel_object.name == settings.epsilon == settings.method == "auto" and not settings.target
+
+def first_plan(fitting: Fitting, choice: Choice) -> Plan:
+    axes = fitting.survey.axes(choice.epsilon or 0)
+    return make_plan(fitting, choice, first_accuracy(fitting.settings.tol, fitting.survey.count, len(axes)))
 
 
 def first_accuracy(tol: float, count: int, dimensions: int) -> float:
@@ -72,65 +48,23 @@ def first_accuracy(tol: float, count: int, dimensions: int) -> float:
     return 4 * tol if dimensions == GRID_DIMENSIONS and count >= 300_000 else tol
 
 
-def fair_work(fitting: Fitting) -> float:
-    return _FAIR_SECONDS + _FAIR_MULTIPLE * costs.adaptive_work(fitting)
-
-
-def gaussian_work(fitting: Fitting, epsilon: float) -> float:
-    """Seconds on one core, by the grid or blocks or, if those are dear, by landmarks."""
-    work, axes = costs.blocks_work(fitting, epsilon)[1], fitting.survey.varying
-    if len(axes) <= GRID_DIMENSIONS:
-        grid = costs.grid_cost(fitting, Resolution(Gaussian(epsilon, fitting.period), axes, fitting.settings.tol))
-        return (
-            min(work, grid.work) if grid.memory <= _FAIR_BYTES + _FAIR_BYTES_PER_SAMPLE * fitting.survey.count else work
-        )
-    return min(work, costs.landmarks_cost(fitting, epsilon).work) if work > fair_work(fitting) / 3 else work
-
-
-def spare_solves(fitting: Fitting, epsilon: float) -> float:
-    """How often strays may force a new solve before the adaptive kernel is the better buy."""
-    return fair_work(fitting) / gaussian_work(fitting, epsilon) - 2
-
-
-def choose_operator(fitting: Fitting) -> Choice:
-    kernel, reason = fitting.settings.kernel_object, "requested"
-    if kernel.name in WITHOUT_EPSILON:
-        return Choice(kernel, reason)
-    if kernel.name == "auto":
-        reason = "the settings call for a fixed width"
-        if may_change_kernel(fitting):
-            if objection := _objection_to_gaussian(fitting, fitting.automatic_epsilon):
-                return Choice(AdaptiveKernel(metric=kernel.metric), objection)
-            reason = "one width connects the samples at a fair cost"
-        kernel = GaussianKernel(metric=kernel.metric)
-    if fitting.settings.epsilon != "auto":
-        return Choice(kernel, reason, _checked_epsilon(fitting, float(fitting.settings.epsilon)), "requested")
-    epsilon = fitting.automatic_epsilon / (3 * PILOT_WIDENING if kernel.name == "variable" else 1)
-    return Choice(
-        kernel, reason, epsilon, f"balances bias against noise in {fitting.profile.dimension(epsilon):.1f} dimensions"
-    )
-
-
 def make_plan(fitting: Fitting, choice: Choice, grid_accuracy: float | None) -> Plan:
     """The fastest method that fits in memory. Without a ``grid_accuracy`` the grid is ruled out."""
-    method, axes, resolution = fitting.settings.method, fitting.survey.varying, None
-    if method == "grid" and len(axes) > GRID_DIMENSIONS:
-        raise SettingsError(
-            f"The grid method takes up to {GRID_DIMENSIONS} features that vary, and there are {len(axes)}."
-        )
-    options = [_blocks_cost(fitting, choice)] if method in ("auto", "blocks") else []
-    if (
-        choice.kernel.name == "gaussian"
-        and method in ("auto", "grid")
-        and len(axes) <= GRID_DIMENSIONS
-        and grid_accuracy
-    ):
-        assert choice.epsilon
-        resolution = Resolution(Gaussian(choice.epsilon, fitting.period), axes, grid_accuracy)
-        options.append(costs.grid_cost(fitting, resolution))
-    if choice.kernel.name == "gaussian" and method in ("auto", "landmarks"):
-        assert choice.epsilon
-        options.append(costs.landmarks_cost(fitting, choice.epsilon))
+    method, epsilon, resolution = fitting.settings.method, choice.epsilon or 1.0, None
+    if (gaussian := choice.kernel.gaussian(epsilon, fitting.period)) is None:
+        options = [_sparse_cost(fitting, choice)]
+    else:
+        axes = fitting.survey.axes(epsilon)
+        if method == "grid" and len(axes) > GRID_DIMENSIONS:
+            raise SettingsError(
+                f"The grid method takes up to {GRID_DIMENSIONS} features that vary, and there are {len(axes)}."
+            )
+        options = [costs.blocks_cost(fitting, epsilon)] if method in ("auto", "blocks") else []
+        if method in ("auto", "grid") and len(axes) <= GRID_DIMENSIONS and grid_accuracy:
+            resolution = Resolution(gaussian, axes, grid_accuracy)
+            options.append(costs.grid_cost(fitting, resolution))
+        if method in ("auto", "landmarks"):
+            options.append(costs.landmarks_cost(fitting, epsilon))
     options.sort(key=lambda cost: (0, cost.seconds) if cost.fits(fitting.runner) else (1, cost.memory))
     options[0].require(fitting.runner)
     estimates = (
@@ -145,38 +79,15 @@ def make_plan(fitting: Fitting, choice: Choice, grid_accuracy: float | None) -> 
     )
 
 
-def _blocks_cost(fitting: Fitting, choice: Choice) -> Cost:
-    kernel = choice.kernel
-    if isinstance(kernel, AdaptiveKernel):
-        return costs.adaptive_cost(fitting, kernel.neighbors)
-    if fitting.affinities is not None:
-        return costs.sparse_cost(fitting, fitting.affinities.nnz)
-    assert choice.epsilon
-    if isinstance(kernel, RadialKernel | VariableKernel):
-        cutoff = kernel.cutoff if isinstance(kernel, RadialKernel) else 2 * gaussian_cutoff(fitting.settings.tol)
-        share = fitting.profile.share_within(cutoff * math.sqrt(choice.epsilon))
-        return costs.sparse_cost(fitting, fitting.survey.count * (1 + fitting.survey.count * share))
-    return costs.blocks_cost(fitting, choice.epsilon)
+def _sparse_cost(fitting: Fitting, choice: Choice) -> Cost:
+    count = fitting.survey.count
 
+    def within(widths: float) -> float:
+        return count * fitting.profile.share_within(widths * math.sqrt(choice.epsilon or 0))
 
-def _objection_to_gaussian(fitting: Fitting, epsilon: float) -> str | None:
-    if leaves_bulk_apart(fitting.profile, epsilon):
-        return "the density varies too much for one width to connect the samples"
-    if (dimension := fitting.profile.dimension(epsilon)) > _MOST_GAUSSIAN_DIMENSIONS:
-        return f"the samples fill about {dimension:.0f} dimensions, too many for one width"
-    if (gaussian := gaussian_work(fitting, epsilon)) > fair_work(fitting):
-        return f"a fixed width would cost about {gaussian / costs.adaptive_work(fitting):.0f} times as much"
-    # Tails shed their strays over several solves.
-    if (
-        spare_solves(fitting, epsilon) < 3
-        and lonely_share(fitting.survey, fitting.period, epsilon, max(dimension, 1)) > THIN_TAIL
-    ):
-        return "thin tails would take too many solves with one width"
-    return None
-
-
-def _checked_epsilon(fitting: Fitting, epsilon: float) -> float:
-    every_row_is_seen = len(fitting.survey.sample.rows) == fitting.survey.weighted_count <= 4096
-    if every_row_is_seen and fitting.profile.neighbours(epsilon).max() < 1e-8:
-        raise fitting.too_narrow(epsilon, "samples have no neighbours")
-    return epsilon
+    entries = choice.kernel.entries_per_sample(within, fitting.settings.tol)
+    return (
+        costs.adaptive_cost(fitting, int(entries))
+        if choice.kernel.searches
+        else costs.sparse_cost(fitting, count * entries)
+    )

@@ -14,7 +14,7 @@ from dmapdist.inputs.points import Points
 from dmapdist.inputs.prepare.recipe import Recipe
 from dmapdist.inputs.prepare.repeating import prepare_like, repeat_recipe
 from dmapdist.inputs.sources import open_points, with_weights
-from dmapdist.kernels.catalogue import WITHOUT_EPSILON, stored_kernel
+from dmapdist.kernels import stored_kernel
 from dmapdist.resources import Resources
 from dmapdist.results.stored import open_result
 
@@ -52,9 +52,13 @@ class Reference:
         attributes = self.result.attrs
         if settings.period is None and np.any(attributes["period"]):
             settings = replace(settings, period=[period or None for period in attributes["period"]])
-        if settings.kernel == "auto":
-            settings = replace(settings, kernel=stored_kernel(attributes))
-        if settings.epsilon == "auto" and settings.kernel_object.name == attributes["kernel"] not in WITHOUT_EPSILON:
+        earlier, kernel = stored_kernel(self.result), settings.kernel_object
+        if isinstance(settings.kernel, str):
+            kernel = replace(kernel, metric=earlier.metric)
+        elif kernel.metric != earlier.metric:
+            raise _other_preparation("metric")
+        settings = replace(settings, kernel=earlier if kernel.leaves_choice else kernel)
+        if settings.epsilon == "auto" and earlier.has_epsilon and earlier.is_like(settings.kernel):
             settings = replace(settings, epsilon=attributes["epsilon"])
         return settings
 
@@ -89,7 +93,11 @@ def _check_same_preparation(asked: Recipe, earlier: Recipe) -> None:
     repeated = [(step.NAME, step.given) for step in earlier.steps]
     changed += [step.NAME for step in asked.steps if (step.NAME, step.given) not in repeated]
     if changed:
-        raise SettingsError(
-            f"like= repeats the earlier result's preparation, which had another {changed[0]}. "
-            "Leave like= out or, for a refresh, start a new output folder."
-        )
+        raise _other_preparation(changed[0])
+
+
+def _other_preparation(what: str) -> SettingsError:
+    return SettingsError(
+        f"like= repeats the earlier result's preparation, which had another {what}. "
+        "Leave like= out or, for a refresh, start a new output folder."
+    )

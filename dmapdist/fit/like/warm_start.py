@@ -2,12 +2,12 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from dmapdist.arrays import Array
 from dmapdist.fit.like.reference import Reference
+from dmapdist.inputs.points import Points
 from dmapdist.progress import log
 from dmapdist.runtime.partitioned import Parts
 from dmapdist.runtime.reordering import load_rows
@@ -15,9 +15,6 @@ from dmapdist.runtime.shuffle import Layout
 from dmapdist.solvers.lanczos import Eigenproblem, block_width
 from dmapdist.solvers.space import Product
 from dmapdist.storage.scratch import Scratch
-
-if TYPE_CHECKING:
-    from dmapdist.fit.fitting import Fitting
 
 _ROWS_COMPARED = 64
 
@@ -56,15 +53,15 @@ class WarmStart:
         return columns and problem.space.map(_vectors, columns, problem.null, spare)
 
 
-def plan_warm_start(fitting: "Fitting", reference: Reference | None) -> WarmStart | None:
+def plan_warm_start(points: Points, n_modes: int, reference: Reference | None) -> WarmStart | None:
     if reference is None:
         return None
-    shared = min(reference.count, fitting.survey.count)
+    shared = min(reference.count, points.count)
     for rows in (slice(0, min(_ROWS_COMPARED, shared)), slice(max(shared - _ROWS_COMPARED, 0), shared)):
-        if not np.allclose(fitting.points.read(rows)[0], reference.rows("points", rows), rtol=1e-5, atol=0):
+        if not np.allclose(points.read(rows)[0], reference.rows("points", rows), rtol=1e-5, atol=0):
             log.info("like: the input does not begin with the earlier samples, so the solvers start afresh")
             return None
-    return WarmStart(reference, fitting.settings.n_modes)
+    return WarmStart(reference, n_modes)
 
 
 def _earlier_columns(reference: Reference, rows: slice, modes: int) -> Array:

@@ -7,152 +7,164 @@ from typing import Any
 import numpy as np
 
 from dmapdist.arrays import Array
-from dmapdist.fit.choice.costs import Cost
-from dmapdist.fit.fitting import Fit, Fitting
+from dmapdist.fit.error_bars import ErrorBars
+from dmapdist.fit.fitting import Fit
 from dmapdist.fit.methods.columns import make_columns
-from dmapdist.fit.methods.rounds import Rounds
-from dmapdist.fit.methods.sampled import solve_modes, solve_scaling, sort_input
-from dmapdist.fit.strays import Links, Strays, Suspects, gaussian_links
+from dmapdist.fit.methods.returning import error_terms
+from dmapdist.fit.methods.sampled import SampleSolver
+from dmapdist.fit.strays import Links, Suspects, gaussian_links
 from dmapdist.native.tiles.exact_rows import merge_scaled_rows, scaled_rows
 from dmapdist.native.tiles.gaussian import Gaussian
 from dmapdist.native.tiles.tiling import Tiles
 from dmapdist.operators.blocks import Blocks, build_blocks
+from dmapdist.operators.bypass import gaussian_border
 from dmapdist.operators.coarse import Pilot, solve_pilot
 from dmapdist.progress import stage
 from dmapdist.runtime.partitioned import Parts
+from dmapdist.runtime.runner import Handle
 from dmapdist.runtime.shuffle import Layout
 from dmapdist.solvers.accuracy import allowed_errors, float32_suffices
 from dmapdist.solvers.graph_modes import SMALL_GAP
 from dmapdist.solvers.lanczos import Modes
-from dmapdist.solvers.markov import Markov
 
 _FAR_BATCH = 2**16
 _FEW_SAMPLES = 3500
+_GAPS_WITHOUT_PILOT = np.array([0.01])
 
 
 @dataclass
-class GaussianRounds(Rounds):
-    """For samples in tiles."""
+class TileSolver(SampleSolver):
+    """For the Gaussian on samples in tiles."""
 
-    has_error_bars = True
-    epsilon: float
-    pilot: Pilot | None = field(default=None, kw_only=True)
+    sorted: Layout | None = field(default=None, kw_only=True)
+    pilot: Pilot | None = field(default=None, init=False)
+    _piloted: int = field(default=-1, init=False)
+    """How many strays the pilot left out."""
 
     @property
     def kernel(self) -> Gaussian:
         return Gaussian(self.epsilon, self.fitting.period)
 
-    def solve_pilot(self, weights: Parts) -> Pilot | None:
-        fitting, layout, settings = self.fitting, self.layout, self.fitting.settings
-        if (
-            fitting.survey.count <= max(_FEW_SAMPLES, 2 * fitting.points.features)
-            and fitting.profile.last_gap(self.epsilon, settings.n_modes) > 2 * SMALL_GAP
-        ):
-            return None  # it would cost more than the products that it saves
-        with stage("pilot"):
-            pilot = solve_pilot(
-                layout.space, layout.tiles, weights, self.kernel, settings.alpha, settings.n_modes, fitting.survey.count
-            )
-        if pilot and pilot.gaps.min() > 0.999:  # an absurdly large ε is refused before the long work
-            fitting.check_eigenvalues(self.epsilon, pilot.gaps)
-        return pilot
+    def sort(self) -> Parts:
+        """Returns the weights. The samples are sorted once, whichever solvers follow."""
+        self.sorted = self.sorted or self.fitting.samples(self.plan.chosen.partitions).sort()
+        weights = self.begin(self.sorted)
+        if self.u is None:
+            self.solve_pilot(weights)
+            self.u, self._piloted = self.pilot.u if self.pilot else None, 0
+        return weights
 
-    def suspects(self, markov: Markov) -> tuple[Links, Suspects]:
-        layout, scaling = self.layout, markov.scaling
-        parts = layout.space.collect(
-            _suspects, layout.tiles, layout.rows, markov.weights, scaling.u, scaling.v,
-            self.strays.least_staying, self.strays.most_suspects,
-        )  # fmt: skip
+    def solve_pilot(self, weights: Parts) -> None:
+        fitting, layout, settings = self.fitting, self.layout, self.fitting.settings
+        count = fitting.survey.count
+        few = count <= max(_FEW_SAMPLES, 2 * fitting.points.features)
+        if few and fitting.profile.last_gap(self.epsilon, settings.n_modes) > 2 * SMALL_GAP:
+            return  # it would cost more than the products that it saves
+        with stage("pilot"):
+            shared = self.kernel, settings.alpha, settings.n_modes, count
+            self.pilot = solve_pilot(layout.space, layout.tiles, weights, *shared)
+        if self.pilot and self.pilot.gaps.min() > 0.999:  # an absurdly large ε is refused before the long work
+            fitting.check_eigenvalues(self.epsilon, self.pilot.gaps)
+
+    def suspects(self) -> tuple[Links, Suspects]:
+        parts = self.layout.space.collect(_with_points, self.layout.tiles, self.find_suspects())
         return gaussian_links(self.kernel), Suspects.join(parts)
+
+    def reduce(self) -> Array | None:
+        self.bypass_strays()
+        if self._piloted != len(self.strays.rows):
+            self.solve_pilot(self.markov.weights)
+            self._piloted = len(self.strays.rows)
+        return np.minimum(self.pilot.gaps, 0.99) if self.pilot else None
+
+    def border(self) -> tuple[Parts, Handle]:
+        return gaussian_border(self.layout.space, self.layout.tiles, self.kernel, self.places)
+
+    def diagonalise(self, dtype: type[np.floating]) -> Modes:
+        markov, start, precondition = self.markov, self.vectors, None
+        if self.pilot:
+            start = start or self.pilot.coarse.start(markov.stationary, dtype)
+            if self.pilot.gaps.max() < SMALL_GAP:
+                precondition = self.pilot.coarse.correction(markov.stationary, dtype)
+        return self.solve_modes(markov.eigenproblem(dtype, precondition), dtype, start)
+
+    def columns(self, modes: Modes, least: float) -> Parts:
+        """Where Ku is below ``least``, a sample without mass takes exact sums."""
+        repair = partial(far_sums, self.layout, self.kernel, least)
+        return make_columns(self.fitting, self.layout, self.literal, self.markov, modes, repair)
+
+    def with_error_bars(self, modes: Modes, columns: Parts, **more: Any) -> Fit:
+        fitting, layout, terms = self.fitting, self.layout, None
+        if fitting.settings.alpha is None:
+            terms = error_terms(fitting, layout, self.literal, layout.space.map(getattr, columns, "eigenvector"))
+            more["error_bars"] = ErrorBars(fitting.labelled, self.epsilon, modes.gaps, modes.next_gap)
+        return self.posted(modes, columns, terms, **more)
 
 
 @dataclass
-class BlockRounds(GaussianRounds):
-    operator: Blocks | None = None
+class BlockSolver(TileSolver):
+    operator: Blocks | None = field(default=None, init=False)
 
-    def fit(self) -> Fit:
-        fitting, space = self.fitting, self.layout.space
-        markov, modes = self.solve()
-        fitting.check_eigenvalues(self.epsilon, modes.gaps)
+    def normalise(self) -> None:
+        weights, pilot = self.sort(), self.pilot
+        # Gaps near zero at this point are more often strays than real, so they wait their turn.
+        gaps = np.clip(pilot.gaps, max(pilot.gaps.max() / 100, 1e-3), 0.99) if pilot else None
+        amplification = 10 * pilot.amplification if pilot else self.fitting.survey.effective_count
+        self._assemble(self._floor(gaps, amplification), self.float32_suffices(gaps), weights)
+
+    def float32_suffices(self, gaps: Array | None) -> bool:
+        gaps = _GAPS_WITHOUT_PILOT if gaps is None else gaps
+        return float32_suffices(gaps, self.fitting.settings.tol, *self.fitting.survey.repetition())
+
+    def sharpen(self, gaps: Array | None, single: bool) -> bool:
         assert self.operator
-        total_mass = sum(
-            part[1] for part in space.collect(_scaling_extremes, markov.weights, markov.scaling.u, markov.scaling.v)
-        )
-        least = 100 * self.operator.kernel.floor * total_mass / fitting.settings.tol
-        columns = make_columns(fitting, self.layout, markov, modes, partial(far_sums, self.layout, self.kernel, least))
+        largest_v, total_mass = self._extremes()
+        floor, kernel = self._floor(gaps, largest_v * total_mass), self.operator.kernel
+        if kernel.floor <= floor and (single or kernel.dtype == np.float64):
+            return False
+        weights = self.literal.weights
+        del self.literal, self.markov  # or two kernels would be in memory at once
+        self._assemble(floor, single, weights)
+        return True
+
+    def border(self) -> tuple[Parts, Handle]:
+        assert self.operator
+        return gaussian_border(self.layout.space, self.layout.tiles, self.operator.kernel, self.places)
+
+    def finish(self, modes: Modes) -> Fit:
+        assert self.operator
+        least = 100 * self.operator.kernel.floor * self._extremes()[1] / self.fitting.settings.tol
         attributes = {"method": "blocks", "bytes_per_product": self.operator.bytes_moved(1)}
-        return self.finish(markov, modes, columns, attributes)
+        return self.with_error_bars(modes, self.columns(modes, least), attributes=attributes)
 
-    def normalise(self, weights: Parts) -> Markov:
-        pilot = self.pilot = self.solve_pilot(weights)
-        if self.operator is None:
-            # Gaps near zero at this point are more often strays than real, so they wait their turn.
-            amplification = 10 * pilot.amplification if pilot else self.fitting.survey.effective_count
-            self._require(np.maximum(self._expected_gaps(), 1e-3), amplification)
-        return self._normalise(weights, self.u or (pilot.u if pilot else None))
+    def _extremes(self) -> tuple[float, float]:
+        """max v and Σ w u."""
+        scaling = self.literal.scaling
+        parts = np.array(self.layout.space.collect(_scaling_extremes, self.literal.weights, scaling.u, scaling.v))
+        return float(parts[:, 0].max()), float(parts[:, 1].sum())
 
-    def diagonalise(self, markov: Markov) -> tuple[Markov, Modes]:
-        """Solve for the modes, again with a more exact kernel if the gaps found call for one."""
-        gaps, start, modes = self._expected_gaps(), self.vectors, None
-        while True:
-            if self._require(gaps, _amplification(markov), modes is None or modes.settled):
-                markov = self.noted(self._normalise(markov.weights, markov.scaling.u))
-            elif modes:
-                return markov, modes
-            assert self.operator
-            dtype, precondition = self.operator.kernel.dtype, None
-            if self.pilot:
-                coarse = self.pilot.coarse
-                start = start or coarse.start(markov.stationary, dtype)
-                precondition = coarse.correction(markov.stationary, dtype) if gaps.max() < SMALL_GAP else None
-            modes = solve_modes(self.fitting, self.cost, markov.eigenproblem(dtype, precondition), dtype, start)
-            self.lanczos_residuals += modes.history
-            gaps, start = modes.gaps, modes.vectors
-
-    def _expected_gaps(self) -> Array:
-        return np.minimum(self.pilot.gaps, 0.99) if self.pilot else np.array([0.01])
-
-    def _normalise(self, weights: Parts, start: Parts | None) -> Markov:
-        assert self.operator
-        return solve_scaling(self.fitting, self.layout.space, self.operator, weights, start)
-
-    def _require(self, gaps: Array, amplification: float, may_be_single: bool = True) -> bool:
-        """Rebuild the operator unless it is exact enough for these gaps. Returns whether it did.
-
-        Dropped entries take at most floor × amplification from a row of P, which moves an eigenvalue by
-        at most twice that.
-        """
+    def _floor(self, gaps: Array | None, amplification: float) -> float:
+        """Dropped entries take at most floor × amplification from a row of P, and move a gap by at most twice that."""
         tol = self.fitting.settings.tol
-        floor = max(min(allowed_errors(gaps, tol).min(), tol / 10) / (8 * amplification), 1e-280)
-        single = may_be_single and float32_suffices(gaps, tol, *self.fitting.survey.repetition())
-        if self.operator:
-            kernel = self.operator.kernel
-            if kernel.floor <= floor and (single or kernel.dtype == np.float64):
-                return False
+        allowed = allowed_errors(_GAPS_WITHOUT_PILOT if gaps is None else gaps, tol).min()
+        return max(min(allowed, tol / 10) / (8 * amplification), 1e-280)
+
+    def _assemble(self, floor: float, single: bool, weights: Parts) -> None:
+        tol, layout, self.operator = self.fitting.settings.tol, self.layout, None
         kernel = Gaussian(self.epsilon, self.fitting.period, floor / 4, tol / 10 if single else min(tol / 10, 1e-9))
-        self.operator = None
         with stage("assemble") as progress:
             self.operator = build_blocks(
-                self.layout.space, self.layout.tiles, kernel, self.cost.spare_memory(kernel.dtype)
+                layout.space, layout.tiles, kernel, self.plan.chosen.spare_memory(kernel.dtype)
             )
             progress.status = (
                 f"{2 * self.operator.entries / self.fitting.survey.count:,.0f} {kernel.dtype.__name__} "
                 f"entries per sample, {self.operator.kept_share:.0%} kept"
             )
-        return True
-
-
-def fit_blocks(fitting: Fitting, epsilon: float, cost: Cost) -> Fit:
-    return BlockRounds(fitting, sort_input(fitting, cost), cost, Strays(fitting, epsilon), epsilon).fit()
-
-
-def _amplification(markov: Markov) -> float:
-    parts = np.array(markov.space.collect(_scaling_extremes, markov.weights, markov.scaling.u, markov.scaling.v))
-    return float(parts[:, 0].max() * parts[:, 1].sum())
+        self.solve_scaling(self.operator, weights)
 
 
 def far_sums(layout: Layout, kernel: Gaussian, least: float, mass: Parts, values: Parts, sums: Parts) -> Parts:
-    """Redo exactly the sums of samples that have no weight and less Ku than ``least``."""
+    """Redo exactly the sums of samples that have no mass and less Ku than ``least``."""
     space = layout.space
     far = space.map(_far_rows, sums, mass, least)
     repairs: list[list[object]] = [[] for _ in range(space.count)]
@@ -168,8 +180,7 @@ def _scaling_extremes(weights: Array, u: Array, v: Array) -> Array:
     return np.array([np.max(v, where=weights > 0, initial=0), (weights * u).sum()])
 
 
-def _suspects(tiles: Tiles, *columns: Any) -> Suspects:
-    suspects = Suspects.among(*columns)
+def _with_points(tiles: Tiles, suspects: Suspects) -> Suspects:
     return suspects._replace(points=tiles.points[suspects.points])
 
 

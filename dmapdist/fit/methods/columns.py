@@ -22,43 +22,45 @@ class Columns(NamedTuple):
 
 
 def make_columns(
-    fitting: Fitting, layout: Layout, markov: Markov, modes: Modes, repair: Callable[..., Parts] | None = None
+    fitting: Fitting,
+    layout: Layout,
+    literal: Markov,
+    markov: Markov,
+    modes: Modes,
+    repair: Callable[..., Parts] | None = None,
 ) -> Parts:
-    """u and φ = Pφ/μ at every sample. That last step smooths away most of the residual.
+    """u and φ = Pφ/μ at every sample, for the modes of ``markov``. That last step smooths away most of the residual.
 
     ``repair`` takes a product's mass, values and sums, and gives shifts and sums that hold at far samples too.
     """
-    space, eigenvalues, weights, u = layout.space, 1 - modes.gaps, markov.weights, markov.scaling.u
+    space, eigenvalues, weights, u = layout.space, 1 - modes.gaps, markov.weights, literal.scaling.u
     columns = space.map(_smoothed, u, modes.vectors, modes.images, markov.stationary, eigenvalues)
     light = 1e-6 / fitting.survey.count
-    if min(space.collect(np.min, weights)) > light:
-        return _standardised(fitting, layout, markov, columns)
-    # Samples of little or no weight are all but absent from the symmetric form, so interpolate them.
-    mass = space.map(np.multiply, weights, u)
-    values = space.map(_interpolands, u, modes.vectors, markov.stationary, len(eigenvalues))
-    sums = markov.kernel(space.map(_with_mass, mass, values))
-    sums = repair(mass, values, sums) if repair else space.map(_unshifted, sums)
-    columns = space.map(_interpolated, columns, sums, weights, light, eigenvalues, fitting.settings.alpha)
-    return _standardised(fitting, layout, markov, columns)
-
-
-def _standardised(fitting: Fitting, layout: Layout, markov: Markov, columns: Parts) -> Parts:
-    """With unit norms and settled signs."""
-    parts = layout.space.collect(
-        _norms_and_probes, columns, markov.stationary, layout.rows, fitting.survey.probes().rows
+    if min(space.collect(np.min, weights)) <= light:
+        # Strays and samples of little or no weight are all but absent from the symmetric form, so interpolate them.
+        mass = space.map(np.multiply, weights, u)
+        values = space.map(_interpolands, u, modes.vectors, markov.stationary, len(eigenvalues))
+        sums = markov.kernel(space.map(_with_mass, mass, values))
+        sums = repair(mass, values, sums) if repair else space.map(_unshifted, sums)
+        shared = light, eigenvalues, fitting.settings.alpha
+        columns = space.map(_interpolated, columns, sums, literal.weights, weights, *shared)
+    parts = space.collect(
+        _norms_and_probes, columns, literal.stationary, weights, layout.rows, fitting.survey.probes().rows
     )
     squared_norms, at_probes = (np.sum(part, axis=0) for part in zip(*parts, strict=True))
-    return layout.space.map(_rescaled, columns, signs_from_probes(at_probes) / np.sqrt(squared_norms))
+    return space.map(_rescaled, columns, signs_from_probes(at_probes) / np.sqrt(squared_norms))
 
 
 def _rescaled(columns: Columns, factors: Array) -> Columns:
     return columns._replace(eigenvector=columns.eigenvector * factors)
 
 
-def _norms_and_probes(columns: Columns, stationary: Array, rows: Array, probes: Array) -> tuple[Array, Array]:
+def _norms_and_probes(
+    columns: Columns, stationary: Array, kept: Array, rows: Array, probes: Array
+) -> tuple[Array, Array]:
     vectors = columns.eigenvector
     at_probes = np.zeros((len(probes), vectors.shape[1]))
-    here = np.flatnonzero(np.isin(rows, probes))
+    here = np.flatnonzero(np.isin(rows, probes) & (kept[:, 0] > 0))
     order = np.argsort(probes)
     at_probes[order[np.searchsorted(probes, rows[here], sorter=order)]] = vectors[here]
     return np.einsum("i,ij,ij->j", stationary[:, 0], vectors, vectors), at_probes
@@ -90,9 +92,16 @@ def _unshifted(sums: Array) -> tuple[Array, Array]:
 
 
 def _interpolated(
-    columns: Columns, sums: tuple[Array, Array], weights: Array, light: float, eigenvalues: Array, alpha: float | None
+    columns: Columns,
+    sums: tuple[Array, Array],
+    weights: Array,
+    kept: Array,
+    light: float,
+    eigenvalues: Array,
+    alpha: float | None,
 ) -> Columns:
     u, vectors = interpolate(*sums, eigenvalues, alpha)
+    vectors[(weights > kept)[:, 0]] *= eigenvalues  # on the strays φ = Pφ
     return Columns(
-        np.where(weights[:, 0] > 0, columns.scaling, u), np.where(weights > light, columns.eigenvector, vectors)
+        np.where(weights[:, 0] > 0, columns.scaling, u), np.where(kept > light, columns.eigenvector, vectors)
     )

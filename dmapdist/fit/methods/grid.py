@@ -1,247 +1,235 @@
 """Fit by the grid method: one pass to spread the samples, small solves, and one pass to interpolate."""
 
+from dataclasses import dataclass, field, replace
+
 import numpy as np
 
 from dmapdist.arrays import Array
-from dmapdist.fit.choice.costs import Cost, grid_memory
+from dmapdist.errors import ConvergenceError, DmapError, ResourceError
+from dmapdist.fit.choice.costs import grid_memory
+from dmapdist.fit.choice.plan import Plan, make_plan
 from dmapdist.fit.error_bars import ErrorBars, block_starts
-from dmapdist.fit.fitting import Fit, Fitting, signs_from_probes
+from dmapdist.fit.fitting import Fit, signs_from_probes
 from dmapdist.fit.methods import grid_passes as passes
-from dmapdist.fit.methods.audit import Audit, check_agreement, choose_rows
-from dmapdist.fit.methods.grid_passes import FarRows, Reading, Sampling, Spreader
-from dmapdist.fit.methods.grid_solve import (
-    K1,
-    KU,
-    Normalised,
-    diagonalise_grid,
-    influence_field,
-    make_fields,
-    normalise_grid,
-    second_opinion,
-    slimmed,
-)
-from dmapdist.fit.strays import Holders, Strays, Suspects, gaussian_links
+from dmapdist.fit.methods import grid_solve as solves
+from dmapdist.fit.methods.audit import Audit, AuditMiss, check_agreement, choose_rows
+from dmapdist.fit.methods.grid_passes import Exceptions, Reading, Sampling, spread_input
+from dmapdist.fit.methods.grid_solve import K1, KU, Normalised
+from dmapdist.fit.methods.solver import Solver
+from dmapdist.fit.strays import Holders, Links, Suspects, gaussian_links
+from dmapdist.fit.survey import normalised
 from dmapdist.native.lattice.bricks import Bricks, Field, touched_nodes
 from dmapdist.native.tiles.exact_rows import merge_scaled_rows
-from dmapdist.operators.grid import Grid, Resolution, build_grid
+from dmapdist.operators.coarse import Pilot
+from dmapdist.operators.grid import FAINT_GAP, Grid, Resolution, build_grid
 from dmapdist.progress import stage
 from dmapdist.runtime.runner import Handle
-from dmapdist.runtime.tables import runs_of
+from dmapdist.solvers.accuracy import float32_suffices
 from dmapdist.solvers.lanczos import Modes
+from dmapdist.solvers.markov import interpolate
+from dmapdist.solvers.sinkhorn import NotPositiveError
 
-# Suspects are collected down to this fraction of the threshold, so that most restarts need no new pass.
-_SUSPECT_MARGIN = 0.25
-
-
-def fit_grid(fitting: Fitting, resolution: Resolution, cost: Cost) -> Fit:
-    """Raises ``AuditMiss`` if this resolution is too coarse, and ``ResourceError`` if it is too large."""
-    solver = _Solver(fitting, resolution, cost)
-    solver.solve()
-    return solver.finish()
-
-
-def spread_input(fitting: Fitting, resolution: Resolution) -> Handle:
-    """The job's samples on the lattice, which takes a pass unless the survey has done it."""
-    spreader = Spreader(resolution.lattice, fitting.runner.memory)
-    parts = fitting.survey.take_totals(spreader)
-    with stage("spread"):
-        if parts is None:
-            calls = [(fitting.points, run) for run in runs_of(fitting.pieces, fitting.runner.threads)]
-            parts = fitting.runner.map(spreader.add_pieces, calls)
-        return spreader.reduce(fitting.runner, parts)
+# No sample's share of a mode exceeds P_ii / μ, so suspects are collected for modes down to this μ.
+_LEAST_STRAY_EIGENVALUE = 0.25
+_FINEST_ACCURACY, _FINEST_SHARE_OF_TOL = 1e-17, 1e-7
+_AUDIT_CANDIDATES = 4096
+# The groups of sites are stiffer than the sites, and their gaps too large by up to this factor.
+_GROUP_STIFFNESS = 2
+# Nodes share their rounded taps, so only about this many of their errors are independent.
+_INDEPENDENT_ERRORS = 10
 
 
-class _Solver:
+@dataclass
+class GridSolver(Solver):
     """Drives the tasks. The grid and everything on it stay on one worker."""
 
-    def __init__(self, fitting: Fitting, resolution: Resolution, cost: Cost) -> None:
-        self.fitting, self.resolution, self.kernel = fitting, resolution, resolution.kernel
-        self.runner, self.strays = fitting.runner, Strays(fitting, self.kernel.epsilon)
-        bricks = spread_input(fitting, resolution)
-        with stage("assemble") as progress:
+    resolution: Resolution = field(init=False)
+    found: Suspects = field(init=False)
+    """The strays are among them."""
+    reading: Reading = field(init=False)
+    degrees: Handle = field(init=False)
+    modes: Handle = field(init=False)
 
-            def require_memory(nodes: float, sites: float) -> None:
-                cost._replace(memory=max(cost.memory, grid_memory(nodes, sites, fitting.settings.n_modes))).require(
-                    fitting.runner
-                )
+    def normalise(self) -> None:
+        assert self.plan.resolution
+        self.resolution, self.runner, nothing = self.plan.resolution, self.fitting.runner, np.zeros(0)
+        self.found = Suspects(np.zeros(0, np.int64), np.zeros((0, self.fitting.points.features)), *[nothing] * 3)
+        self.bricks = spread_input(self.fitting, self.resolution)
+        self._assemble()
 
-            require_memory(self.runner.fetch(_count_nodes, resolution, bricks), 0)
-            self.grid = self.runner.task(build_grid, resolution, bricks)
-            require_memory(*(sizes := self.runner.fetch(_sizes, self.grid)))
-            progress.status = "{:,} nodes, {:,} sites".format(*sizes)
-        nothing = np.zeros(0)
-        self.suspects = Suspects(
-            np.zeros(0, np.int64), np.zeros((0, fitting.points.features)), nothing, nothing, nothing
+    def suspects(self) -> tuple[Links, Suspects]:
+        """They take a pass, unless no brick can hold one that matters."""
+        fitting, strays = self.fitting, self.strays
+        thinness = _LEAST_STRAY_EIGENVALUE * strays.thinness
+        last_gap = 2 * fitting.profile.last_gap(self.epsilon, fitting.settings.n_modes)
+        least = max(1 - last_gap, _LEAST_STRAY_EIGENVALUE) * strays.least_staying
+        bricks = self.runner.fetch(_thin_bricks, self.grid, self.normalised, thinness, least)
+        if bricks.any():
+            with stage("strays") as progress:
+                shared = self.degrees, bricks, self.reading, thinness, strays.most_suspects
+                calls = [(fitting.points, piece, *shared) for piece in fitting.pieces]
+                self.found = Suspects.join(self.runner.run(passes.find_suspects, calls, progress))
+            self.found = self.found.most_suspect(strays.most_suspects)
+        return gaussian_links(self.resolution.kernel), self.found.take(self.found.u * self.found.v >= strays.thinness)
+
+    def reduce(self) -> Array | None:
+        self.reduced = self.runner.task(solves.reduce_grid, self.grid, self.normalised, self._set_aside())
+        shared = self.fitting.settings.n_modes, self.runner.memory
+        self.pilot = self.runner.task(solves.grid_pilot, self.grid, self.reduced, *shared)
+        return self.runner.fetch(_expected_gaps, self.pilot)
+
+    def float32_suffices(self, gaps: Array | None) -> bool:
+        return gaps is not None and float32_suffices(gaps, self.fitting.settings.tol, _INDEPENDENT_ERRORS, copies=1)
+
+    def sharpen(self, gaps: Array | None, single: bool) -> bool:
+        if gaps is None or gaps.min() >= FAINT_GAP or self.resolution.keeps_faint:
+            return False
+        self.resolution = replace(self.resolution, keeps_faint=True)
+        self._assemble()
+        return True
+
+    def diagonalise(self, dtype: type[np.floating]) -> Modes:
+        with stage("lanczos") as progress:
+            shared = self.grid, self.reduced, self.pilot, self.fitting.settings, dtype
+            self.modes = self.runner.task(solves.diagonalise_grid, *shared, self.modes)
+            modes = self.runner.fetch(_without_vectors, self.modes)
+            progress.status = f"product {len(modes.history)}, residual {modes.history[-1]:.1e}"
+        self.fitting.check_eigenvalues(self.epsilon, modes.gaps)
+        self.field = self.runner.task(
+            solves.mode_field, self.grid, self.normalised, self.degrees, self.reduced, self.modes
         )
-        """All found so far, with their weights as given."""
-        self.searched: Handle = None
-        """The normalisation under which they were last sought."""
-        self.normalised: Handle = None
-        self.modes: Handle = None
-        self.field: Handle = None
-        self.sinkhorn_residuals: list[float] = []
-        self.lanczos_residuals: list[float] = []
+        self.reading = self.reading._replace(factors=np.ones(len(modes.gaps)))
+        return modes
 
-    def solve(self) -> None:
-        fitting, settings, strays = self.fitting, self.fitting.settings, self.strays
-        # Once strays have taken a mode, more usually follow, and finding them needs less accuracy.
-        peeling = False
-        while True:
-            with stage("sinkhorn" if settings.alpha is None else "normalise") as progress:
-                gone = np.isin(self.suspects.rows, strays.rows)
-                removed = self.suspects.points[gone], self.suspects.weights[gone]
-                self.normalised = self.runner.task(normalise_grid, self.grid, settings, *removed, self.normalised)
-                residuals, total, partition_function, self.total_mass = self.runner.fetch(
-                    _describe_scaling, self.normalised
-                )
-                self.reading = Reading(settings.alpha, total, partition_function, strays.rows, np.zeros(0))
-                self.sinkhorn_residuals += residuals
-                progress.status = f"product {len(residuals)}, residual {residuals[-1]:.1e}"
-            if strays.size > 1 and strays.remove_detached(
-                gaussian_links(self.kernel), self._current_suspects(1.0, None)[0]
-            ):
-                continue
-            with stage("lanczos") as progress:
-                self.modes = self.runner.task(
-                    diagonalise_grid,
-                    self.grid,
-                    self.normalised,
-                    settings,
-                    self.modes,
-                    fitting.runner.memory,
-                    not peeling,
-                )
-                self.gaps, self.residuals, self.next_gap, history = self.runner.fetch(_describe_modes, self.modes)
-                self.lanczos_residuals += history
-                progress.status = f"product {len(history)}, residual {history[-1]:.1e}"
-            fitting.check_eigenvalues(self.kernel.epsilon, self.gaps)
-            self.field = self.runner.task(make_fields, self.grid, self.normalised, self.modes)
-            self.reading = self.reading._replace(factors=np.ones(len(self.gaps)))
-            if strays.size == 1:
-                return
-            suspects, vectors = self._current_suspects(max(1 - self.gaps.max(), 0.1), self.field)
-            shares = (
-                (suspects.weights * suspects.u / suspects.v / self.reading.partition_function)[:, None]
-                * vectors
-                * np.abs(vectors)
-            )
-            columns = (np.broadcast_to(field[:, None], shares.shape) for field in (suspects.rows, suspects.weights))
-            found = strays.remove_holders(Holders(shares, *columns), self.gaps)
-            if found:
-                strays.remove_detached(gaussian_links(self.kernel), suspects)
-            elif not peeling:
-                return
-            peeling = found
+    def holders(self, modes: Modes) -> Holders:
+        suspects = self.found.take(~np.isin(self.found.rows, self.strays.rows))
+        vectors = self._values(suspects.points)[2]
+        shares = self._stationary(suspects)[:, None] * vectors * np.abs(vectors)
+        return Holders(
+            shares, *(np.broadcast_to(of[:, None], shares.shape) for of in (suspects.rows, suspects.weights))
+        )
 
-    def finish(self) -> Fit:
-        fitting, survey, tol = self.fitting, self.fitting.survey, self.fitting.settings.tol
+    def finish(self, modes: Modes) -> Fit:
+        fitting, survey, settings, runner = self.fitting, self.fitting.survey, self.fitting.settings, self.runner
+        kernel, strays, n_modes = self.resolution.kernel, self._set_aside(), len(modes.gaps)
         with stage("cross-check"):
-            disagreement = self.runner.fetch(second_opinion, self.grid, self.normalised, self.modes, fitting.settings)
-        check_agreement(disagreement, tol)
-        self.strays.report()
-        probes = survey.probes()
-        at_probes = self._values(self.field, probes.points)[2] * ~np.isin(probes.rows, self.strays.rows)[:, None]
-        self.reading = self.reading._replace(factors=signs_from_probes(at_probes))
+            shared = self.grid, self.normalised, self.reduced, strays, self.modes
+            disagreement = runner.fetch(solves.second_opinion, *shared, settings)
+        check_agreement(disagreement, settings.tol)
 
-        sample = survey.sample.take(slice(4096))
-        audited = sample.points[self.reading.weights(sample.rows, sample.weights * survey.total_weight) > 0]
-        _, v, vectors = self._values(self.field, audited)
+        islands, probes = runner.fetch(getattr, self.reduced, "islands"), survey.probes()
+        exceptions = self._exceptions(strays, islands, 1 - modes.gaps)
+        at_probes = self._values(probes.points)[2] * ~np.isin(probes.rows, strays.rows)[:, None]
+        norms = np.sqrt(1 + self._stationary(strays) @ exceptions.eigenvector[: len(strays.rows)] ** 2)
+        self.reading = self.reading._replace(factors=signs_from_probes(at_probes) / norms)
+        exceptions = exceptions._replace(eigenvector=exceptions.eigenvector * self.reading.factors)
+
+        sample = survey.sample.take(slice(_AUDIT_CANDIDATES))
+        audited = sample.points[~np.isin(sample.rows, strays.rows) & (normalised(sample.weights, 1) > 0)]
+        _, v, vectors = self._values(audited)
         chosen = choose_rows(1 / v, survey.count)
-        audit = Audit(1 / v[chosen], vectors[chosen], self.gaps, tol, disagreement)
-        far = self._far_rows()
+        audit = Audit(1 / v[chosen], vectors[chosen], modes.gaps, settings.tol, disagreement)
+        # Whatever lies beyond a row's reach adds less than a tenth of tol to its Ku.
+        ratios = np.maximum(10 * self.total_mass * v[chosen] / settings.tol, 2)
+        rows = audited[chosen], np.sqrt(2 * self.epsilon * (np.log1p(kernel.images).sum() + np.log(ratios)))
+
         influence = error_bars = given = None
-        if fitting.settings.alpha is None:
+        if settings.alpha is None:
             earlier = fitting.untargeted
             given = (earlier.points, earlier.survey.total_weight) if earlier else None
             bricks = spread_input(earlier, self.resolution) if earlier else None
-            influence = self.runner.task(
-                influence_field, self.grid, self.normalised, self.field, len(self.gaps), bricks
-            )
-            error_bars = ErrorBars(fitting.labelled, self.kernel.epsilon, self.gaps, self.next_gap)
-        # Whatever lies beyond a row's reach adds less than a tenth of tol to its Ku.
-        images = np.log1p(self.kernel.images).sum()
-        reaches = np.sqrt(
-            2 * self.kernel.epsilon * (images + np.log(np.maximum(10 * self.total_mass * v[chosen] / tol, 2)))
-        )
-        first_mode = 1 + (KU if fitting.settings.alpha is None else K1)
-        field = self.runner.task(slimmed, self.field, first_mode, len(self.gaps))
-        reading, rows = self.reading._replace(first_mode=first_mode), (audited[chosen], reaches)
+            shared = self.grid, self.normalised, self.field, 1 / norms, bricks
+            influence = runner.task(solves.influence_field, *shared)
+            error_bars = ErrorBars(fitting.labelled, self.epsilon, modes.gaps, modes.next_gap)
+        reading = self.reading._replace(first_mode=1 + (KU if settings.alpha is None else K1))
+        slim = runner.task(solves.slimmed, self.field, reading.first_mode, n_modes)
         arguments = [
             (
-                field,
+                slim,
                 reading,
-                far.within(piece),
-                self.kernel,
+                exceptions.within(piece),
+                kernel,
                 rows,
                 influence,
                 Sampling(block_starts(fitting.labelled, piece), given),
             )
             for piece in fitting.pieces
         ]
-        attributes = {"method": "grid", "grid_spacing": self.resolution.lattice.spacing, **self.strays.attributes()}
-        histories = self.sinkhorn_residuals, self.lanczos_residuals
-        empty_rows = passes.empty_rows(len(self.gaps))
-        return Fit(
-            self.kernel.epsilon,
-            self.gaps,
-            self.residuals,
-            *histories,
-            passes.make_rows,
-            arguments,
-            empty_rows,
-            attributes,
-            audit,
-            error_bars,
+        attributes = {"method": "grid", "grid_spacing": self.resolution.lattice.spacing}
+        return self.answer(
+            modes, islands, passes.make_rows, arguments, passes.empty_rows(n_modes), attributes, audit, error_bars
         )
 
-    def _current_suspects(self, least_eigenvalue: float, field: Handle) -> tuple[Suspects, Array]:
-        """Samples that might hold a stray mode, and φ there. No sample's share of a mode exceeds P_ii / μ."""
-        fitting, least = self.fitting, self.strays.least_staying * least_eigenvalue
-        bricks = self.runner.fetch(_suspect_bricks, self.grid, self.normalised, self.searched, least)
-        if field is None and (bricks.any() or len(self.suspects.rows)):
-            field = self.runner.task(make_fields, self.grid, self.normalised, None)
-        if bricks.any():
-            least *= _SUSPECT_MARGIN
-            bricks = self.runner.fetch(_suspect_bricks, self.grid, self.normalised, None, least)
-            with stage("strays") as progress:
-                shared = field, bricks, self.reading, least, self.strays.most_suspects
-                found = fitting.runner.run(
-                    passes.find_suspects, [(fitting.points, piece, *shared) for piece in fitting.pieces], progress
-                )
-            fresh = Suspects.join(found).most_suspect(self.strays.most_suspects)
-            self.suspects = Suspects.join([self.suspects, fresh.take(~np.isin(fresh.rows, self.suspects.rows))])
-            self.searched = self.runner.task(_searched, self.normalised, least)
-        suspects = self.suspects.take(~np.isin(self.suspects.rows, self.strays.rows))
-        if not len(suspects.rows):
-            return suspects, np.zeros((0, len(self.reading.factors)))
-        u, v, vectors = self._values(field, suspects.points)
-        return suspects._replace(weights=self.reading.weights(suspects.rows, suspects.weights), u=u, v=v), vectors
+    def refined(self, miss: DmapError) -> Plan:
+        fitting, settings = self.fitting.untargeted or self.fitting, self.fitting.settings
+        assert self.plan.resolution
+        if isinstance(miss, AuditMiss | NotPositiveError):
+            accuracy = self.plan.resolution.accuracy / min(max(2 * getattr(miss, "excess", 100), 4), 1e3)
+            if accuracy >= max(_FINEST_ACCURACY, _FINEST_SHARE_OF_TOL * settings.tol):
+                return make_plan(fitting, self.plan.choice, accuracy)
+            if settings.method != "auto":
+                raise ConvergenceError(f"The finest grid missed its audit: {miss}. Use method='blocks'.") from miss
+        # The grid's true size is known only once the samples are spread.
+        elif not isinstance(miss, ResourceError) or settings.method != "auto":
+            raise miss
+        return make_plan(fitting, self.plan.choice, None)
 
-    def _far_rows(self) -> FarRows:
-        """Samples without weight may lie beyond the grid's reach. Exact sums for them take another pass."""
-        fitting, eigenvalues = self.fitting, 1 - self.gaps
-        gone = self.suspects.take(np.isin(self.suspects.rows, self.strays.rows))
-        rows, points = gone.rows, gone.points
+    def _assemble(self) -> None:
+        cost, settings, runner = self.plan.chosen, self.fitting.settings, self.runner
+
+        def require_memory(nodes: float, sites: float) -> None:
+            cost._replace(memory=max(cost.memory, grid_memory(nodes, sites, settings.n_modes))).require(runner)
+
+        with stage("assemble") as progress:
+            require_memory(runner.fetch(_count_nodes, self.resolution, self.bricks), 0)
+            self.grid = runner.task(build_grid, self.resolution, self.bricks)
+            require_memory(*(sizes := runner.fetch(_sizes, self.grid)))
+            progress.status = "{:,} nodes, {:,} sites".format(*sizes)
+        with stage("sinkhorn" if settings.alpha is None else "normalise") as progress:
+            self.normalised = runner.task(solves.normalise_grid, self.grid, settings)
+            residuals, total, partition_function, self.total_mass = runner.fetch(_describe_scaling, self.normalised)
+            self.sinkhorn_residuals += residuals
+            progress.status = f"product {len(residuals)}, residual {residuals[-1]:.1e}"
+        self.reading = Reading(settings.alpha, total, partition_function, np.zeros(0))
+        self.degrees = runner.task(solves.degree_field, self.grid, self.normalised)
+        self.modes = None
+
+    def _set_aside(self) -> Suspects:
+        """The strays, by row."""
+        strays = self.found.take(np.isin(self.found.rows, self.strays.rows))
+        return strays.take(np.argsort(strays.rows))
+
+    def _stationary(self, suspects: Suspects) -> Array:
+        return suspects.weights * suspects.u / suspects.v / self.reading.partition_function
+
+    def _exceptions(self, strays: Suspects, islands: Array, eigenvalues: Array) -> Exceptions:
+        """The strays first. Islands, and samples without weight beyond the grid's reach, take a pass of exact sums."""
+        fitting, apart = self.fitting, islands > 0
+        # On the strays φ = Pφ.
+        known = Exceptions(strays.rows, strays.u, self._values(strays.points)[2] * eigenvalues)
+        rows, points = strays.rows[apart], strays.points[apart]
         if fitting.survey.has_weightless_rows:
-            found = fitting.runner.run(
-                passes.find_far, [(fitting.points, piece, self.field, self.reading) for piece in fitting.pieces]
+            calls = [(fitting.points, piece, self.field, self.reading) for piece in fitting.pieces]
+            rows, points = map(
+                np.concatenate, zip((rows, points), *self.runner.run(passes.find_far, calls), strict=True)
             )
-            rows, points = map(np.concatenate, zip(*found, strict=True))
-        elif len(rows):
-            far = passes.is_far(self.runner.fetch(Field.at, self.field, points)[1])
-            rows, points = rows[far], points[far]
         if not len(rows):
-            return FarRows(rows, np.zeros(0), np.zeros((0, len(eigenvalues))))
+            return known
         with stage("far samples") as progress:
-            shared = self.field, self.reading, self.kernel, self.runner.task(np.asarray, points)
-            parts = fitting.runner.run(
-                passes.sum_far, [(fitting.points, piece, *shared) for piece in fitting.pieces], progress
-            )
-        return FarRows.from_sums(rows, *merge_scaled_rows(parts), eigenvalues, fitting.settings.alpha)
+            sources = known._replace(scaling=np.where(apart, np.inf, known.scaling))
+            shared = self.field, self.reading, self.resolution.kernel, self.runner.task(np.asarray, points)
+            sums = [(fitting.points, piece, sources.within(piece), *shared) for piece in fitting.pieces]
+            parts = self.runner.run(passes.sum_far, sums, progress)
+        far, count = (
+            Exceptions(rows, *interpolate(*merge_scaled_rows(parts), eigenvalues, self.reading.alpha)),
+            apart.sum(),
+        )
+        known.eigenvector[apart] = far.eigenvector[:count] * eigenvalues
+        return Exceptions(*(np.concatenate([own, more[count:]]) for own, more in zip(known, far, strict=True)))
 
-    def _values(self, field: Handle, points: Array) -> tuple[Array, Array, Array]:
+    def _values(self, points: Array) -> tuple[Array, Array, Array]:
         """u, v and φ at some of the samples."""
-        sums = self.runner.fetch(Field.at, field, points)[1]
+        sums = self.runner.fetch(Field.at, self.field, points)[1]
         u, v = self.reading.scalings(sums)
         return u, v, self.reading.vectors(sums, v)
 
@@ -258,28 +246,21 @@ def _sizes(grid: Grid) -> tuple[int, int]:
     return len(grid.weights), len(grid.factor.transfer.coordinates)
 
 
-def _describe_scaling(normalised: Normalised) -> tuple[list[float], float, float, float]:
-    return normalised.scaling.residuals, normalised.total, normalised.partition_function, normalised.mass.sum()
+def _describe_scaling(scaled: Normalised) -> tuple[list[float], float, float, float]:
+    return scaled.scaling.residuals, scaled.total, scaled.partition_function, scaled.mass.sum()
 
 
-def _describe_modes(modes: Modes) -> tuple[Array, Array, float, list[float]]:
-    return modes.gaps, modes.residuals, modes.next_gap, modes.history
+def _expected_gaps(pilot: Pilot | None) -> Array | None:
+    return None if pilot is None else pilot.gaps / _GROUP_STIFFNESS
 
 
-def _staying_per_weight(normalised: Normalised) -> Array:
-    scaling = normalised.scaling
-    return np.where(normalised.weights != 0, scaling.u * scaling.v / normalised.total, 0)[:, 0]
+def _without_vectors(modes: Modes) -> Modes:
+    return replace(modes, vectors=None, images=None)
 
 
-def _searched(normalised: Normalised, least: float) -> Array:
-    """Per node, the reciprocal of the weight below which a search for suspects left samples out."""
-    return _staying_per_weight(normalised) / least
-
-
-def _suspect_bricks(grid: Grid, normalised: Normalised, searched: Array | None, least: float) -> Array:
-    """The bricks where a sample not yet collected could have P_ii ≥ least."""
-    staying = _staying_per_weight(normalised)
-    if searched is not None:
-        staying[staying < least * searched] = 0
-    staying[0] = 0  # slot 0 also stands for nodes that do not exist
-    return grid.heaviest * staying[grid.slots].max(axis=1) >= least
+def _thin_bricks(grid: Grid, scaled: Normalised, thinness: float, least_staying: float) -> Array:
+    """Those where u v reaches ``thinness``, provided that some sample could have P_ii ≥ ``least_staying``."""
+    products = np.where(scaled.weights != 0, scaled.scaling.u * scaled.scaling.v, 0)[:, 0]
+    products[0] = 0  # slot 0 also stands for nodes that do not exist
+    largest = products[grid.slots].max(axis=1)
+    return (largest >= thinness) & (grid.heaviest / scaled.total * largest >= least_staying).any()

@@ -8,7 +8,7 @@ import numpy as np
 
 from dmapdist.arrays import Array, Rows
 from dmapdist.fit.error_bars import summarise
-from dmapdist.fit.fitting import Evidence
+from dmapdist.fit.fitting import Evidence, Fitting
 from dmapdist.fit.methods.grid_solve import FIRST_MODE, K1, KU, PROXIMITY
 from dmapdist.fit.strays import Suspects
 from dmapdist.fit.survey import given_weights, normalised
@@ -19,9 +19,11 @@ from dmapdist.native.periodic import wrap
 from dmapdist.native.tiles.exact_rows import nearby_rows, scaled_rows
 from dmapdist.native.tiles.gaussian import Gaussian
 from dmapdist.native.tiles.tiling import make_tiles, sort_into_tiles
+from dmapdist.operators.grid import Resolution
+from dmapdist.progress import stage
 from dmapdist.runtime.runner import Handle, Runner
+from dmapdist.runtime.tables import runs_of
 from dmapdist.solvers.influence import terms_from
-from dmapdist.solvers.markov import interpolate
 
 # A sample further than about 2.5 √ε from all weight sees only the kernel's steep tail, which the grid blurs.
 _LEAST_PROXIMITY = 0.04
@@ -59,22 +61,26 @@ class Spreader:
                 return parts[0]
 
 
+def spread_input(fitting: Fitting, resolution: Resolution) -> Handle:
+    """The job's samples on the lattice, which takes a pass unless the survey has done it."""
+    spreader = Spreader(resolution.lattice, fitting.runner.memory)
+    parts = fitting.survey.take_totals(spreader)
+    with stage("spread"):
+        if parts is None:
+            calls = [(fitting.points, run) for run in runs_of(fitting.pieces, fitting.runner.threads)]
+            parts = fitting.runner.map(spreader.add_pieces, calls)
+        return spreader.reduce(fitting.runner, parts)
+
+
 class Reading(NamedTuple):
     """How to read the samples' variables off a field."""
 
     alpha: float | None
     total_weight: float
     partition_function: float
-    strays: Array
     factors: Array
     """Per mode; empty for a field without modes."""
     first_mode: int = FIRST_MODE
-
-    def weights(self, rows: Array, given: Array) -> Array:
-        weights = normalised(given, self.total_weight)
-        if len(self.strays):
-            weights[np.isin(rows, self.strays)] = 0
-        return weights
 
     def scalings(self, sums: Array) -> tuple[Array, Array]:
         """u and v. They mean nothing at far samples."""
@@ -87,52 +93,42 @@ class Reading(NamedTuple):
         return out
 
 
-class FarRows(NamedTuple):
-    """Exact values for samples without weight that the grid does not reach."""
+class Exceptions(NamedTuple):
+    """Samples whose values are not read off the field: the strays, and those without weight that it does not reach."""
 
     rows: Array
     scaling: Array
     eigenvector: Array
 
-    @classmethod
-    def from_sums(cls, rows: Array, shift: Array, sums: Array, eigenvalues: Array, alpha: float | None) -> "FarRows":
-        return cls(rows, *interpolate(shift, sums, eigenvalues, alpha))
-
-    def within(self, piece: slice) -> "FarRows":
-        return FarRows(*(field[(self.rows >= piece.start) & (self.rows < piece.stop)] for field in self))
+    def within(self, piece: slice) -> "Exceptions":
+        return Exceptions(*(field[(self.rows >= piece.start) & (self.rows < piece.stop)] for field in self))
 
 
 def find_suspects(
-    points: Points, piece: slice, field: Field, bricks: Array, reading: Reading, least: float, most: int
+    points: Points, piece: slice, field: Field, bricks: Array, reading: Reading, thinness: float, most: int
 ) -> Suspects:
-    """With their weights as given."""
     values, given = points.read(piece)
     index, sums = field.at(values, bricks)
-    rows = piece.start + index
-    u, v = reading.scalings(sums)
-    chosen = reading.weights(rows, given[index]) * u * v >= least
-    index = index[chosen]
-    return Suspects(rows[chosen], values[index].astype(float), given[index], u[chosen], v[chosen]).most_suspect(most)
+    weights, (u, v) = normalised(given[index], reading.total_weight), reading.scalings(sums)
+    suspects = Suspects.among(piece.start + index, weights[:, None], u[:, None], v[:, None], thinness, most)
+    return suspects._replace(points=values[index[suspects.points]].astype(float))
 
 
 def find_far(points: Points, piece: slice, field: Field, reading: Reading) -> tuple[Array, Array]:
     values, given = points.read(piece)
-    index = np.flatnonzero(reading.weights(np.arange(piece.start, piece.stop), given) == 0)
-    index = index[is_far(field.at(values[index])[1])]
+    index = np.flatnonzero(normalised(given, reading.total_weight) == 0)
+    index = index[field.at(values[index])[1][:, PROXIMITY] < _LEAST_PROXIMITY]
     return piece.start + index, values[index].astype(float)
 
 
-def is_far(sums: Array) -> Array:
-    return sums[:, PROXIMITY] < _LEAST_PROXIMITY
-
-
 def sum_far(
-    points: Points, piece: slice, field: Field, reading: Reading, kernel: Gaussian, queries: Array
+    points: Points, piece: slice, strays: Exceptions, field: Field, reading: Reading, kernel: Gaussian, queries: Array
 ) -> tuple[Array, Array]:
-    """This piece's part of the exact sums of [Ku, K1, K(uφ)] at the queries."""
+    """This piece's part of the exact sums of [Ku, K1, K(uφ)] at the queries. A stray of infinite u is left out."""
     values, given = points.read(piece)
-    rows = _read_off(piece, values, given, field, reading)
-    mass, columns = rows["weight"] * rows["scaling"], np.column_stack([1 / rows["scaling"], rows["eigenvector"]])
+    rows = _read_off(piece, values, given, field, reading, strays)
+    mass = rows["weight"] * np.nan_to_num(rows["scaling"], posinf=0)
+    columns = np.column_stack([1 / rows["scaling"], rows["eigenvector"]])
     wrapped = wrap(values, kernel.period)
     # Sorting costs about as much as a hundred unsorted queries.
     order, tiles = sort_into_tiles(wrapped) if len(queries) > 100 else (slice(None), make_tiles(wrapped))
@@ -148,12 +144,11 @@ class Sampling(NamedTuple):
 
 
 def make_rows(
-    piece: slice, values: Array, given: Array, field: Field, reading: Reading, far: FarRows,
+    piece: slice, values: Array, given: Array, field: Field, reading: Reading, exceptions: Exceptions,
     kernel: Gaussian, audited: tuple[Array, Array], influence: Field | None, sampling: Sampling,
 ) -> tuple[Rows, Evidence]:  # fmt: skip
-    rows = _read_off(piece, values, given, field, reading)
+    rows = _read_off(piece, values, given, field, reading, exceptions)
     weights, scaling, vectors = rows["weight"], rows["scaling"], rows["eigenvector"]
-    scaling[far.rows - piece.start], vectors[far.rows - piece.start] = far.scaling, far.eigenvector
     exact_rows = nearby_rows(kernel, *audited, values, weights * scaling, vectors)
     if influence is None:
         return rows, Evidence(exact_rows)
@@ -168,17 +163,17 @@ def make_rows(
 
 def empty_rows(n_modes: int) -> Rows:
     scalars = dict.fromkeys(("weight", "scaling", "stationary"), np.empty(0))
-    return {**scalars, "isolated": np.empty(0, bool), "eigenvector": np.empty((0, n_modes))}
+    return {**scalars, "eigenvector": np.empty((0, n_modes))}
 
 
-def _read_off(piece: slice, values: Array, given: Array, field: Field, reading: Reading) -> Rows:
+def _read_off(
+    piece: slice, values: Array, given: Array, field: Field, reading: Reading, exceptions: Exceptions
+) -> Rows:
     rows = {
         name: np.empty((len(values), *empty.shape[1:]), empty.dtype)
         for name, empty in empty_rows(len(reading.factors)).items()
     }
     rows["weight"] = weights = normalised(given, reading.total_weight)
-    strays = reading.strays[(reading.strays >= piece.start) & (reading.strays < piece.stop)] - piece.start
-    rows["isolated"][:], rows["isolated"][strays], weights[strays] = False, True, 0
     # Batches that stay in cache, but long enough to visit each node's neighbourhood more than once.
     step = max(_BATCH, len(field.values) // 2)
     for start in range(0, len(values), step):
@@ -190,6 +185,8 @@ def _read_off(piece: slice, values: Array, given: Array, field: Field, reading: 
             1 if reading.alpha is None else u / (v * reading.partition_function)
         )
         reading.vectors(sums, v, rows["eigenvector"][batch])
+    places = exceptions.rows - piece.start
+    rows["scaling"][places], rows["eigenvector"][places] = exceptions.scaling, exceptions.eigenvector
     return rows
 
 

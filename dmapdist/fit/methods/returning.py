@@ -9,7 +9,6 @@ from dmapdist.arrays import Array, Rows
 from dmapdist.fit.error_bars import block_starts, summarise
 from dmapdist.fit.fitting import Evidence, Fitting
 from dmapdist.fit.methods.columns import Columns
-from dmapdist.fit.strays import Strays
 from dmapdist.fit.survey import given_weights
 from dmapdist.progress import stage
 from dmapdist.runtime.partitioned import Parts
@@ -20,11 +19,11 @@ from dmapdist.solvers.markov import Markov
 
 
 def post_columns(
-    fitting: Fitting, layout: Layout, markov: Markov, columns: Parts, strays: Strays, extras: Parts | None
+    fitting: Fitting, layout: Layout, markov: Markov, columns: Parts, extras: Parts | None
 ) -> tuple[list[tuple[Any, ...]], Rows]:
     """The arguments of ``rows_in_order`` for each piece, and what it would give for no rows."""
     space = layout.space
-    records = space.map(_records, layout.rows, markov.weights, markov.stationary, columns, strays.rows, extras or {})
+    records = space.map(_records, layout.rows, markov.weights, markov.stationary, columns, extras or {})
     boxes = Mailboxes(fitting.scratch, "rows", space.collect(getattr, records, "dtype")[0])
     ranges = zip(post_rows(layout, boxes, records, fitting.pieces), fitting.pieces, strict=True)
     return [(boxes, spans, block_starts(fitting.labelled, piece)) for spans, piece in ranges], _as_rows(
@@ -62,13 +61,12 @@ def _as_extras(terms: Array) -> Rows:
     return {"terms": terms.astype(np.float32)}
 
 
-def _records(rows: Array, weights: Array, stationary: Array, columns: Columns, strays: Array, extras: Rows) -> Array:
+def _records(rows: Array, weights: Array, stationary: Array, columns: Columns, extras: Rows) -> Array:
     fields = {
         "row": rows,
         "weight": weights[:, 0],
         "stationary": stationary[:, 0],
         **columns._asdict(),
-        "isolated": np.isin(rows, strays),
         **extras,
     }
     dtype = np.dtype([(name, values.dtype, values.shape[1:]) for name, values in fields.items()], align=True)

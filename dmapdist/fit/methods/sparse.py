@@ -1,22 +1,21 @@
 """Solve for the modes of a sparse kernel, whichever way it was built."""
 
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field, replace
 
 import numpy as np
-import scipy.sparse
 
 from dmapdist.arrays import Array
 from dmapdist.fit.fitting import Fit
 from dmapdist.fit.methods.columns import make_columns
-from dmapdist.fit.methods.rounds import Rounds
-from dmapdist.fit.methods.sampled import solve_modes, solve_scaling
+from dmapdist.fit.methods.sampled import SampleSolver
 from dmapdist.fit.strays import Links, Suspects
+from dmapdist.kernels import Built
 from dmapdist.native.blockwise import add_scaled, scale_rows
+from dmapdist.operators.bypass import Bypassed, graph_border, graph_links
 from dmapdist.operators.coarse import Coarse
-from dmapdist.operators.sparse import Graph, GraphRows, links_among
 from dmapdist.progress import stage
 from dmapdist.runtime.partitioned import Parts
+from dmapdist.runtime.runner import Handle
 from dmapdist.solvers.accuracy import float32_suffices
 from dmapdist.solvers.lanczos import Modes
 from dmapdist.solvers.markov import Markov
@@ -24,58 +23,53 @@ from dmapdist.solvers.space import Product
 
 # Vectors that are constant on groups have too much energy, so their correction comes out too small.
 _OVERCORRECTION = 2.2
+# For the same reason the groups' gaps are too large, usually by up to this factor.
+_GROUP_STIFFNESS = 3
 
 
 @dataclass
-class GraphRounds(Rounds):
-    graph: Graph
+class SparseSolver(SampleSolver):
+    built: Built = field(init=False)
+    coarse: Coarse | None = field(init=False)
 
-    def fit(self, attributes: dict[str, Any], extras: Parts | None = None) -> Fit:
-        markov, modes = self.solve()
-        self.fitting.check_eigenvalues(self.epsilon, modes.gaps)
-        attributes = {"method": "blocks", "bytes_per_product": 8 * self.graph.halo_rows, **attributes}
-        return self.finish(
-            markov, modes, make_columns(self.fitting, self.layout, markov, modes), attributes, extras=extras
+    def normalise(self) -> None:
+        built = self.built = self.plan.choice.kernel.build(
+            self.fitting.samples(self.plan.chosen.partitions), self.epsilon
         )
+        self.solve_scaling(built.graph, self.begin(built.layout), built.volumes, built.slowness)
 
-    def normalise(self, weights: Parts) -> Markov:
-        return solve_scaling(self.fitting, self.layout.space, self.graph, weights, self.u)
+    def suspects(self) -> tuple[Links, Suspects]:
+        space, parts = self.layout.space, self.find_suspects()
+        (matrix,) = space.runner.gather([graph_links(self.built.graph, space.map(getattr, parts, "points"))])
+        suspects = Suspects.join(space.runner.gather(parts.handles))
+        return lambda index: matrix[index][:, index], suspects._replace(points=np.arange(len(suspects.rows)))
 
-    def diagonalise(self, markov: Markov) -> tuple[Markov, Modes]:
-        fitting, start = self.fitting, self.vectors
+    def border(self) -> tuple[Parts, Handle]:
+        return graph_border(self.built.graph, self.places)
+
+    def reduce(self) -> Array | None:
+        self.bypass_strays()
         with stage("pilot"):
-            coarse, gaps = self.graph.coarsen(markov, fitting.settings.n_modes) or (None, None)
-        # The groups' gaps are upper bounds, usually by a factor of two or three.
-        single = gaps is not None and self._float32_suffices(gaps / 3)
-        while True:
-            dtype = np.float32 if single else np.float64
-            typed = markov.with_kernel(self.graph.as_type(dtype))
-            problem = typed.eigenproblem(dtype, _cycle(coarse, typed, dtype) if coarse else None)
-            if coarse and not start:
-                start = coarse.start(markov.stationary, dtype)
-            modes = solve_modes(fitting, self.cost, problem, dtype, start)
-            self.lanczos_residuals += modes.history
-            if not single or (modes.settled and self._float32_suffices(modes.gaps)):
-                return markov, modes
-            single, start = False, modes.vectors
+            self.coarse, gaps = self.built.graph.coarsen(self.markov, self.fitting.settings.n_modes) or (None, None)
+        return None if gaps is None else gaps / _GROUP_STIFFNESS
 
-    def _float32_suffices(self, gaps: Array) -> bool:
-        return float32_suffices(
-            gaps, self.fitting.settings.tol, self.fitting.survey.repetition()[0], copies=1, short_sums=True
+    def float32_suffices(self, gaps: Array | None) -> bool:
+        tol, distinct = self.fitting.settings.tol, self.fitting.survey.repetition()[0]
+        return gaps is not None and float32_suffices(gaps, tol, distinct, copies=1, short_sums=True)
+
+    def diagonalise(self, dtype: type[np.floating]) -> Modes:
+        graph, kernel, coarse = self.built.graph.as_type(dtype), self.markov.kernel, self.coarse
+        markov = self.markov.with_kernel(replace(kernel, kernel=graph) if isinstance(kernel, Bypassed) else graph)
+        start = self.vectors or (coarse.start(markov.stationary, dtype) if coarse else None)
+        return self.solve_modes(
+            markov.eigenproblem(dtype, _cycle(coarse, markov, dtype) if coarse else None), dtype, start
         )
 
-    def suspects(self, markov: Markov) -> tuple[Links, Suspects]:
-        layout, scaling, strays = self.layout, markov.scaling, self.strays
-        parts = layout.space.collect(
-            _suspects, self.graph.rows, layout.rows, markov.weights, scaling.u, scaling.v,
-            strays.least_staying, strays.most_suspects // layout.space.count,
-        )  # fmt: skip
-        suspects, matrix = (
-            Suspects.join([part[0] for part in parts]),
-            scipy.sparse.block_diag([part[1] for part in parts], "csr"),
-        )
-        suspects = suspects._replace(points=np.arange(len(suspects.rows)))
-        return lambda index: matrix[index][:, index], suspects
+    def finish(self, modes: Modes) -> Fit:
+        built = self.built
+        columns = make_columns(self.fitting, self.layout, self.literal, self.markov, modes)
+        attributes = {"method": "blocks", "bytes_per_product": 8 * built.graph.halo_rows, **built.attributes}
+        return self.posted(modes, columns, built.rows, attributes=attributes, variables=built.variables)
 
 
 def _cycle(coarse: Coarse, markov: Markov, dtype: type[np.floating]) -> Product:
@@ -96,8 +90,3 @@ def _cycle(coarse: Coarse, markov: Markov, dtype: type[np.floating]) -> Product:
         return smooth(space.map(add_scaled, residual, guess, markov.s, 1.0))
 
     return precondition
-
-
-def _suspects(graph: GraphRows, *columns: Any) -> tuple[Suspects, Any]:
-    suspects = Suspects.among(*columns)
-    return suspects, links_among(graph, suspects.points)

@@ -14,13 +14,10 @@ from scipy.sparse import csr_array
 from dmapdist.arrays import Array
 from dmapdist.native.neighbors.cells import Cells, Effort, Found, search_home
 from dmapdist.native.tiles.tiling import compact_order
-from dmapdist.operators.adaptive import Nodes, entries, unrolled, widths
 from dmapdist.operators.coarse import spans_of
+from dmapdist.operators.neighbors import Nodes, entries, sort_nodes, unrolled, widths
+from dmapdist.operators.samples import Samples, Smoothed
 from dmapdist.operators.search import Index
-from dmapdist.reopened.graphs import node_of_each_row, sort_nodes
-from dmapdist.reopened.layouts import load_table
-from dmapdist.reopened.session import Session
-from dmapdist.reopened.smoothing import Smoothed
 from dmapdist.runtime.partitioned import Parts
 from dmapdist.runtime.runner import Handle
 from dmapdist.runtime.tables import Derived, Table, side_by_side, waves
@@ -35,57 +32,56 @@ _FAR_RADII = 3.0
 class NearestSamples:
     """The distinct samples with weight, ready to be searched for about this many neighbours."""
 
-    def __init__(self, session: Session, neighbors: int) -> None:
-        self._session, self.layout = session, sort_nodes(session)
+    def __init__(self, samples: Samples, neighbors: int) -> None:
+        self._samples, self.layout = samples, sort_nodes(samples)
         space, nodes = self.layout.space, self.layout.tiles
         self.cells = space.map(getattr, nodes, "cells")
         self.spans = spans_of(space.collect(_count, self.cells))
         total = self.spans.handles[-1].stop
         index = Index.of(space, self.cells, [span.start for span in self.spans.handles])
         self.probes = space.map(_probes, nodes, max(total // _PROBES, 1))
-        self._effort = index.calibrate(self.probes, neighbors + 1, total, session.fitted.features)
+        self._effort = index.calibrate(self.probes, neighbors + 1, total, samples.points.features)
 
     def read(self, queries: Table, pieces: list[slice]) -> list[Handle]:
         """For each piece, a compact order of its points, and those."""
-        return self._session.runner.map(_read, [(queries, piece, self._session.fitted.period) for piece in pieces])
+        return self._samples.runner.map(_read, [(queries, piece, self._samples.period) for piece in pieces])
 
     def search(self, points: list[Handle], count: int) -> list[Handle]:
         """A ``Found`` for each piece that was ``read``. Nodes are numbered as in ``spans``."""
         found = self.across(_search, points, self.cells, self.spans, count, self._effort)
-        return self._session.runner.map(_merged, [(parts,) for parts in found])
+        return self._samples.runner.map(_merged, [(parts,) for parts in found])
 
     def across(self, function: Callable[..., Any], pieces: list[Handle], *arguments: Any) -> list[list[Handle]]:
         """For each piece, a result from every partition. They start together, so that threads share them."""
         numbers = range(self.layout.space.count)
         own = [[one.handles[p] if isinstance(one, Parts) else one for one in arguments] for p in numbers]
         calls = [(piece, *own[p]) for piece in pieces for p in numbers]
-        return waves(self._session.runner.map(function, calls, list(numbers) * len(pieces)), len(numbers))
+        return waves(self._samples.runner.map(function, calls, list(numbers) * len(pieces)), len(numbers))
 
 
-class OnNeighbours(NearestSamples):
-    def __init__(self, session: Session) -> None:
-        self._neighbors = int(session.fitted.result.attrs["neighbors"])
-        super().__init__(session, self._neighbors)
-        self.candidates = _CANDIDATES_PER_NEIGHBOUR * self._neighbors
-        sizes = load_table(
-            session, self.layout, Derived(side_by_side, session.table("width"), session.table("radius")), 2
-        )
-        self._sizes = session.runner.task(np.concatenate, self.layout.space.map(_first_rows, sizes, self.cells).handles)
-        self._mass = load_table(session, self.layout, session.mass, 1)
+class NeighborSteps(NearestSamples):
+    def __init__(self, samples: Samples, neighbors: int) -> None:
+        super().__init__(samples, neighbors)
+        assert samples.stored
+        self._neighbors, self.candidates = neighbors, _CANDIDATES_PER_NEIGHBOUR * neighbors
+        space, stored = self.layout.space, samples.stored
+        sizes = samples.load(self.layout, Derived(side_by_side, stored("width"), stored("radius")), 2)
+        self._sizes = space.runner.task(np.concatenate, space.map(_first_rows, sizes, self.cells).handles)
+        self._mass = space.map(np.multiply, self.layout.weights, samples.load(self.layout, stored("scaling")))
 
     def smooth(
         self, values: Table, at_samples: Table, width: int, queries: Table, pieces: list[slice]
     ) -> Iterator[list[tuple[slice, Handle]]]:
         """As ``Smoother.at``. ``at_samples`` is the answer for a point that is a sample."""
-        session, space = self._session, self.layout.space
-        loaded = load_table(session, self.layout, Derived(side_by_side, values, at_samples), 2 * width)
+        samples, space = self._samples, self.layout.space
+        loaded = samples.load(self.layout, Derived(side_by_side, values, at_samples), 2 * width)
         on_nodes = space.map(_on_nodes, self.layout.tiles, self._mass, loaded)
-        for wave in waves(pieces, session.runner.threads):
+        for wave in waves(pieces, space.runner.threads):
             points = self.read(queries, wave)
             searched = self.search(points, self.candidates)
-            links = session.runner.map(_link, [(found, self._sizes, self._neighbors) for found in searched])
+            links = space.runner.map(_link, [(found, self._sizes, self._neighbors) for found in searched])
             sums = self.across(_sums, links, on_nodes, self.spans)
-            states = session.runner.map(_finish, list(zip(points, links, sums, strict=True)))
+            states = space.runner.map(_finish, list(zip(points, links, sums, strict=True)))
             yield list(zip(wave, states, strict=True))
 
 
@@ -103,7 +99,7 @@ def _probes(nodes: Nodes, step: int) -> Array:
 
 def _on_nodes(nodes: Nodes, mass: Array, columns: Array) -> tuple[Array, Array]:
     """Each node's mass × [1, values], and the mean of its copies' own answers."""
-    labels = node_of_each_row(nodes)
+    labels = nodes.of_rows
     adding = csr_array((mass[:, 0], (labels, np.arange(len(labels)))))[: _count(nodes.cells)]
     total = adding @ np.ones_like(mass)
     values, own = np.hsplit(adding @ np.where(mass > 0, columns, 0), 2)

@@ -1,18 +1,23 @@
-"""The self-tuning kernel on the graph of nearest neighbours."""
+"""Distinct points as the nodes of a neighbour graph, and the self-tuning entries between them."""
 
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 from scipy.sparse import csr_array
 
 from dmapdist.arrays import Array
+from dmapdist.native.distances import squared_distances
 from dmapdist.native.neighbors.cells import Cells, Found, build_cells
 from dmapdist.native.rows import scan_rows
 from dmapdist.native.sparse import compact
 from dmapdist.native.tiles.tiling import compact_order
+from dmapdist.operators.samples import Samples
+from dmapdist.runtime.shuffle import Layout
 
 # Entries stop falling here, so that an outlier still has neighbours to interpolate from.
 LARGEST_EXPONENT = 50.0
+_SCALE_PROBES, _SCALE_ROWS = 32, 1024
 
 
 class Nodes(NamedTuple):
@@ -32,6 +37,20 @@ class Nodes(NamedTuple):
         if self.cells is None:
             return self.weightless
         return np.concatenate([self.cells.points, self.weightless]) if len(self.weightless) else self.cells.points
+
+    @property
+    def of_rows(self) -> Array:
+        """Each row's node."""
+        return np.append(np.arange(self.size), self.copies)
+
+
+def sort_nodes(samples: Samples) -> Layout:
+    """Each partition is arranged in ``Nodes``."""
+    guide = unrolled(samples.guide[:: -(-len(samples.guide) // _SCALE_ROWS)], samples.period)
+    squared = squared_distances(guide[:: -(-len(guide) // _SCALE_PROBES)], guide, np.zeros(guide.shape[1]))
+    # The search works in float32, and so in units of a typical short distance.
+    scale = float(np.quantile(squared[squared > 0], 0.01)) ** -0.5 if squared.any() else 1.0
+    return samples.sort(partial(arrange_nodes, samples.period, scale))
 
 
 def unrolled(points: Array, period: Array) -> Array:
