@@ -40,6 +40,7 @@ class Chain(Protocol):
 def open_chain(session: Session, exact: bool = False) -> Chain:
     """``exact`` is for functions that magnify the finest modes, which a lattice and float32 blur."""
     fitted = session.fitted
+    session.require_whole()
     if fitted.gaussian is None:
         built = fitted.kernel.build(session.samples, fitted.epsilon)
         return SampleChain(session, built.layout, built.graph, partial(graph_border, built.graph))

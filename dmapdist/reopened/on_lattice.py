@@ -72,7 +72,6 @@ def open_lattice(session: Session, queries: int = 0) -> OnLattice | None:
     resolution = Resolution(
         fitted.gaussian, axes, resolution.accuracy * finer, 1 - fitted.eigenvalues.max() < FAINT_GAP
     )
-    session.require_whole()
 
     spreader = Spreader(resolution.lattice, runner.memory)
     calls = [(spreader, points, session.mass, run) for run in runs_of(session.pieces(), runner.threads)]

@@ -88,7 +88,6 @@ class Session:
     def samples(self) -> Samples:
         """From which the kernel builds the fit's operator again."""
         fitted, runner = self.fitted, self.runner
-        self.require_whole()
         costs.Cost("blocks", 0, self.held_bytes, 0).require(runner)
         partitions = costs.count_partitions(
             runner, fitted.count * _SECONDS_PER_SAMPLE, 8 * fitted.count * fitted.features
