@@ -18,7 +18,7 @@ import numpy as np
 from dmapdist.arrays import Array
 from dmapdist.inputs.biases.umbrella import BLOCK_LABEL, BLOCKS
 from dmapdist.reopened.session import Session
-from dmapdist.runtime.tables import Table, runs_of
+from dmapdist.runtime.tables import Derived, Table, runs_of
 
 _LONGEST_MEMORY = BLOCKS // 4
 
@@ -58,9 +58,13 @@ class Ahead:
 
 def block_sums(session: Session, terms: Callable[..., Array], *tables: Table, width: int = 1) -> BlockSums:
     """``session.total``, with and without each block. ``terms`` sums over the rows that it is given."""
-    if BLOCK_LABEL in session.fitted.result.coords:
-        return _window_sums(session, terms, tables, width)
-    count = session.fitted.count
+    result, count = session.fitted.result, session.fitted.count
+    if BLOCK_LABEL in result.coords:
+        factors = np.exp(-np.array(json.loads(result[BLOCK_LABEL].attrs["shifts"])))
+        return _labelled_sums(session, terms, tables, width, session.table(BLOCK_LABEL), factors)
+    if "fit_row" in result and session.total(_count_reversals, rows := session.table("fit_row")):
+        labels = Derived(partial(_block_of, max(session.each(np.max, rows)) + 1), rows)
+        return _labelled_sums(session, terms, tables, width, labels, np.ones((1, BLOCKS)))
     blocks = min(BLOCKS, count)
     edges = np.arange(blocks + 1) * count // blocks
     calls = [(terms, tables, edges, run) for run in runs_of(session.pieces(width), session.runner.threads)]
@@ -101,9 +105,19 @@ def _sum_by_block(
     return sums
 
 
-def _window_sums(session: Session, terms: Callable[..., Array], tables: tuple[Table, ...], width: int) -> BlockSums:
-    factors = np.exp(-np.array(json.loads(session.fitted.result[BLOCK_LABEL].attrs["shifts"])))
-    sums = session.total(partial(_sum_by_window, terms, factors), session.table(BLOCK_LABEL), *tables, width=width)
+def _count_reversals(rows: Array) -> Array:
+    return np.sum(rows[1:] < rows[:-1])
+
+
+def _block_of(count: float, rows: Array) -> Array:
+    return rows * BLOCKS // count
+
+
+def _labelled_sums(
+    session: Session, terms: Callable[..., Array], tables: tuple[Table, ...], width: int, labels: Table, factors: Array
+) -> BlockSums:
+    """For rows in any order, labelled window × BLOCKS + block. ``factors`` reweigh each window without each block."""
+    sums = session.total(partial(_sum_by_window, terms, factors), labels, *tables, width=width)
     return BlockSums(sums[0], sums[1:] * (BLOCKS / (BLOCKS - 1)))
 
 

@@ -11,6 +11,7 @@ from dmapdist.arrays import Array, Rows
 from dmapdist.checks import check_whole
 from dmapdist.errors import InputError, SettingsError
 from dmapdist.reopened.answers import Spec
+from dmapdist.reopened.blocks_of_time import block_sums
 from dmapdist.reopened.fitted import Fitted, Result
 from dmapdist.reopened.refitting import with_resolved_rates, with_smooth_modes
 from dmapdist.reopened.session import Client, Output, Session, in_session
@@ -43,7 +44,7 @@ def cluster(
     Returns
     -------
     xarray.Dataset
-        ``label`` by sample, ``membership`` by sample and cluster, and the coordinate ``cluster_weight``.
+        ``label`` by sample, ``membership`` by sample and cluster, and by cluster ``cluster_weight`` and its ``stderr``.
     """
     fitted = with_resolved_rates(Fitted.of(result, resources), client, resources)
     if n_clusters is None or check_whole("n_clusters", n_clusters, 1) > fitted.n_modes + 1:
@@ -65,7 +66,8 @@ def cluster(
             weights, drawn = (values[on_islands[0][:, 0] == 0] for values in (weights, drawn))
         mapping = _barycentric(_corners(drawn[:, : count - 1], weights))
         memberships = Derived(partial(_memberships, mapping), modes, *islands)
-        shares = session.total(_shares, memberships, session.table("stationary"))
+        sums = block_sums(session, _shares, memberships, session.table("stationary"))
+        shares, errors = sums.whole[1:], sums.jackknife(lambda found: found[1:] / found.sum()).stderr
         order, pieces = np.argsort(-shares, kind="stable"), session.pieces()
         specs = {
             "label": Spec("cluster of greatest membership; -1 for none", {}, "1", np.int64),
@@ -76,6 +78,9 @@ def cluster(
         labels = {
             "cluster": xr.Variable("cluster", np.arange(count), {"long_name": "cluster number", "units": "1"}),
             "cluster_weight": xr.Variable("cluster", shares[order], {"long_name": "stationary weight", "units": "1"}),
+            "stderr": xr.Variable(
+                "cluster", errors[order], {"long_name": "standard error of the weight", "units": "1"}
+            ),
         }
         return answer.finish(labels, {"gap_ratio": float(jumps[count - 2])} if 0 <= count - 2 < len(jumps) else {})
 
@@ -114,7 +119,8 @@ def _memberships(mapping: Array, modes: Array, islands: Array | int = 0) -> Arra
 
 
 def _shares(memberships: Array, stationary: Array) -> Array:
-    return np.bincount(1 + _labels(memberships), stationary[:, 0], 1 + memberships.shape[1])[1:]
+    """Of no cluster, then of each."""
+    return np.bincount(1 + _labels(memberships), stationary[:, 0], 1 + memberships.shape[1])
 
 
 def _labels(memberships: Array) -> Array:

@@ -8,15 +8,16 @@ import numpy as np
 import xarray as xr
 
 from dmapdist.analysis.kinetics.crossings import measured_rate
-from dmapdist.analysis.kinetics.transitions import committor_table
+from dmapdist.analysis.kinetics.transitions import absorbing_chain, committor_table
 from dmapdist.arrays import Array, Rows
 from dmapdist.checks import check, check_whole, is_positive
 from dmapdist.errors import SettingsError
 from dmapdist.progress import log
 from dmapdist.reopened.answers import Spec
 from dmapdist.reopened.blocks_of_time import block_sums
-from dmapdist.reopened.chain import Chain, open_chain
+from dmapdist.reopened.chain import Chain
 from dmapdist.reopened.fitted import Fitted, Result
+from dmapdist.reopened.refitting import with_resolved_rates
 from dmapdist.reopened.session import Client, Output, Session, in_session
 from dmapdist.reopened.spectral import Spectral
 from dmapdist.resources import Resources
@@ -67,7 +68,9 @@ def transition_rate(
     units = units or f"unit of time in {'diffusion' if diffusion else 'the input'}"
 
     def work(session: Session) -> xr.Dataset:
-        chain = open_chain(session)
+        if lag:
+            session.require_whole(in_order=True)
+        chain = absorbing_chain(session, masks)
         chances, between = committor_table(session, chain, masks)
         terms = _flux_terms(session, chain, chances, 4 if diffusion else 2)
         sums = block_sums(session, partial(np.sum, axis=0), terms, width=8)
@@ -96,7 +99,7 @@ def transition_rate(
         summary = _summary(np.float64(rate), np.float64(error), bool(reasons), units)
         return answer.finish(summary, {}).reset_coords(list(summary))
 
-    return in_session(work, fitted, client, resources, output, overwrite, 8)
+    return in_session(work, with_resolved_rates(fitted, client, resources), client, resources, output, overwrite, 8)
 
 
 def _check_clock(fitted: Fitted, lag: int | None, diffusion: float | None) -> None:

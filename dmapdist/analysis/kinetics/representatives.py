@@ -39,6 +39,8 @@ def representatives(
     given = fitted.values(states["label"] if isinstance(states, xr.Dataset) else states, "states", most_dims=1).array
 
     def work(session: Session) -> tuple[list[int], Array]:
+        if "frame" not in fitted.result.coords:  # it then follows from the row
+            session.require_whole(in_order=True)
         places = session.table("points" if fitted.features else "eigenvector")
         period = fitted.period if fitted.features else np.zeros(0)
         tables = session.share(given), session.table("stationary"), places, given.dtype == bool

@@ -31,3 +31,14 @@ def test_free_energy_of_weighted_samples(client, monkeypatch):
     monkeypatch.setattr(free_energy, "_BINS_AT_ONCE", 7)
     in_parts = dmapdist.free_energy(result, bins=[edges], client=client)
     np.testing.assert_allclose([in_parts, in_parts.stderr], [found, found.stderr], rtol=1e-9)
+
+
+def test_errors_of_a_series_follow_its_time_even_if_the_result_is_shuffled():
+    rng = np.random.default_rng(0)
+    sides = np.cumsum(rng.random(20_000) < 0.01) % 2
+    result = dmapdist.diffusion_map((4 * sides + rng.uniform(-1, 1, 20_000))[:, None], epsilon=0.2, n_modes=2)
+    # The sides' correlation decays by 0.98 a step.
+    expected = np.sqrt(0.25 * (1.98 / 0.02) / 20_000)
+    for given in (result, result.isel(sample=rng.permutation(20_000))):
+        np.testing.assert_allclose(dmapdist.cluster(given, 2).stderr, expected, rtol=0.3)
+        np.testing.assert_allclose(dmapdist.free_energy(given, bins=2).stderr, 2 * expected, rtol=0.3)

@@ -127,7 +127,8 @@ class _Records:
         marks = np.fromfile(file.location.path, layout, 1, offset=start)["axes"][..., 0].view("i4")
         found = cls(start, layout).decode(file.location, file.count - 1, 1)
         same = all(
-            ours is None or np.allclose(ours, theirs, atol=1e-5) for ours, theirs in zip(found, last, strict=True)
+            ours is None or theirs is None or np.allclose(ours, theirs, atol=1e-5)
+            for ours, theirs in zip(found, last, strict=True)
         )
         return cls(start, layout) if same and (marks == 4 * file.atoms).all() else None
 
