@@ -5,12 +5,10 @@ import runpy
 import sys
 from pathlib import Path
 
-import anndata
 import matplotlib
 import matplotlib.pyplot as plt
 import numpy as np
 import pytest
-from scipy.stats import spearmanr
 from user_files import POPULATIONS, WRITERS
 
 ROOT = Path(__file__).parent.parent
@@ -60,11 +58,6 @@ def example(monkeypatch, capsys):
 def test_molecular_dynamics(example):
     printed = example("molecular_dynamics", "COLVAR", "--columns", "phi", "psi", "--kt", "2.494")
     np.testing.assert_allclose([float(line.split()[-1]) for line in printed.splitlines()], POPULATIONS, atol=0.01)
-
-
-def test_single_cell(example):
-    example("single_cell", "cells.h5ad", "--root", "c0", "--color", "cell_type", "--save", "out.h5ad")
-    assert spearmanr(anndata.read_h5ad("out.h5ad").obs["pseudotime"], np.arange(400)).statistic > 0.99
 
 
 def test_climate(example):

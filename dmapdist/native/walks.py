@@ -10,6 +10,9 @@ from scipy.sparse import csr_array
 
 from dmapdist.arrays import Array
 from dmapdist.native.jit import jit
+from dmapdist.native.simd import aligned, sum_rows_2
+
+_PANEL = 8
 
 
 def raise_levels(links: csr_array, mass: Array, least: Array, times: Array, levels: Array) -> Array:
@@ -41,9 +44,15 @@ def directed_steps(links: csr_array, mass: Array, levels: Array, rows: Array, ke
     return csr_array((chances[:used].copy(), columns[:used].copy(), pointers), shape=(len(rows), links.shape[1]))
 
 
-def sweep(steps: csr_array, rows: Array, values: Array) -> None:
-    """Gauss and Seidel's step: in turn, each of these rows of ``values`` becomes its mean after a step."""
-    _sweep(steps.indptr, steps.indices, steps.data, rows, values, np.empty(values.shape[1]))
+def sweep(steps: csr_array, rows: Array, parts: list[Array]) -> Array:
+    """Gauss and Seidel's step: in turn, each of these rows of the first part becomes its mean after a step."""
+    width, first = parts[0].shape[1], 0
+    values = aligned((steps.shape[1], width + -width % _PANEL))
+    for part in parts:
+        values[first : first + len(part), :width] = part
+        first += len(part)
+    _sweep(steps.indptr, steps.indices, steps.data, rows, values)
+    return values[: len(parts[0]), :width].copy()
 
 
 @jit
@@ -111,12 +120,9 @@ def _directed_steps(
 
 
 @jit
-def _sweep(pointers: Array, columns: Array, chances: Array, rows: Array, values: Array, mean: Array) -> None:
-    for number in range(len(rows)):
-        mean[:] = 0.0
-        for link in range(np.uint64(pointers[number]), np.uint64(pointers[number + 1])):
-            other, chance = np.uint64(columns[link]), chances[link]
-            for column in range(len(mean)):
-                mean[column] += chance * values[other, column]
-        for column in range(len(mean)):
-            values[rows[number], column] = mean[column]
+def _sweep(pointers: Array, columns: Array, chances: Array, rows: Array, values: Array) -> None:
+    width = values.shape[1]
+    for number, row in enumerate(rows):
+        start, count = np.int64(pointers[number]), np.int64(pointers[number + 1] - pointers[number])
+        for j in range(0, width, _PANEL):
+            sum_rows_2(values, (row * width + j, 0), chances, columns, (start, 1), values, (j, width), count)

@@ -44,10 +44,10 @@ def absorption(graph: Graph, mass: Parts, times: Parts, ends: Parts, tol: float)
     It is NaN at nodes without a time, and at those that reach no end.
     """
     space = graph.space
-    links, mass = space.map(_all_links, graph.rows), _with_halo(graph, mass)
+    links, mass = space.map(all_links, graph.rows), with_halo(graph, mass)
     with stage("direct"):
         levels = _levels(graph, links, mass, times, ends)
-        walk = space.map(_walk, links, mass, _with_halo(graph, levels), ends)
+        walk = space.map(_walk, links, mass, with_halo(graph, levels), ends)
         del links
         cycle = _Cycle(graph, walk)
     values = ends
@@ -80,7 +80,7 @@ class _Cycle:
         counts = space.collect(_count, self._labels)
         self._spans = spans_of(counts)
         self._losses = space.map(_group_losses, walk, self._labels)
-        numbers = _with_halo(graph, space.map(_numbered, self._labels, self._spans))
+        numbers = with_halo(graph, space.map(_numbered, self._labels, self._spans))
         rows = space.map(_among_groups, self._losses, numbers, sum(counts))
         self._factors = space.runner.task(_factorise, rows.handles)
 
@@ -100,12 +100,12 @@ def _levels(graph: Graph, links: Parts, mass: Parts, times: Parts, ends: Parts) 
     levels = space.map(_levels_of_ends, times, ends)
     # An end's level is its own time at once, so it is never raised.
     while True:
-        before, levels = levels, space.map(raise_levels, links, mass, least, times, _with_halo(graph, levels))
+        before, levels = levels, space.map(raise_levels, links, mass, least, times, with_halo(graph, levels))
         if space.count == 1 or all(space.collect(np.array_equal, before, levels)):
             return levels
 
 
-def _with_halo(graph: Graph, values: Parts) -> Parts:
+def with_halo(graph: Graph, values: Parts) -> Parts:
     return graph.space.map(_joined, values, graph.halos(values))
 
 
@@ -113,7 +113,8 @@ def _joined(values: Array, halos: list[Array]) -> Array:
     return np.concatenate([values, *halos])
 
 
-def _all_links(rows: GraphRows) -> csr_array:
+def all_links(rows: GraphRows) -> csr_array:
+    """To the partition's own nodes, and then to its halo."""
     if not len(rows.border):
         return rows.inner
     sizes = np.zeros(rows.inner.shape[0] + 1, rows.outer.indptr.dtype)
@@ -198,9 +199,7 @@ def _corrected(values: Array, labels: Array, correction: Array, span: slice) -> 
 
 
 def _swept(walk: _Walk, values: Array, halos: list[Array]) -> Array:
-    joined = _joined(values, halos)
-    sweep(walk.steps, walk.free, joined)
-    return joined[: len(values)]
+    return sweep(walk.steps, walk.free, [values, *halos])
 
 
 def _error(walk: _Walk, values: Array, change: Array) -> float:

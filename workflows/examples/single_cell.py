@@ -1,11 +1,10 @@
-"""Diffusion components and pseudotime for the cells of an .h5ad file that has X_pca.
+"""From raw counts to pseudotime, terminal states and fates.
 
-python workflows/examples/single_cell.py cells.h5ad --root AAACATACAACCAC-1 --color cell_type
+python workflows/examples/single_cell.py counts.h5ad --labels cell_type --root stem
 """
 
 import argparse
 
-import anndata
 import matplotlib.pyplot as plt
 
 import dmapdist
@@ -14,28 +13,35 @@ from dmapdist import plots
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("file")
-    parser.add_argument("--root", help="the name of the cell where pseudotime starts (default: an end of mode 1)")
-    parser.add_argument("--color", help="a column of obs")
+    parser.add_argument("counts", help="an .h5ad file, an AnnData Zarr store, or 10x's .h5 file or folder")
+    parser.add_argument("--root", required=True, help="where development starts: a cell's name, or one of the labels")
+    parser.add_argument("--labels", help="a column of obs with the cell types, which then name the fates")
+    parser.add_argument("--layer", help="the layer with the raw counts (default: X)")
     parser.add_argument("--picture", default="single_cell.png")
-    parser.add_argument("--save", help="write the cells with their modes and pseudotime to this .h5ad file")
+    parser.add_argument("--save", help="write each cell's pseudotime and fates to this CSV file")
     options = parser.parse_args()
 
-    # Only X_pca and the names are read. Cells vary in density too much for one kernel width.
-    points = dmapdist.open_points(options.file, labels=options.color)
-    result = dmapdist.diffusion_map(points, kernel="adaptive")
-    root = options.root or result.eigenvector.sel(mode=1).idxmin().item()
-    pseudotime = dmapdist.pseudotime(result, root)
-    print(f"{result.sizes['cell']:,} cells, from {root} to {pseudotime.idxmax().item()}")
+    # Cells vary in density too much for one kernel width.
+    counts = dmapdist.open_counts(options.counts, layer=options.layer, labels=options.labels)
+    result = dmapdist.diffusion_map(counts, kernel="adaptive")
+    is_type = options.labels and (result[options.labels] == options.root).any()
+    root = result[options.labels] == options.root if is_type else options.root
+    ends = dmapdist.terminal_states(result, root, labels=options.labels)
+    fates = dmapdist.fates(result, ends)
+    for name, share in fates.probability.mean("cell").to_series().items():
+        print(f"{name}: {share:.1%} of the cells' prospects")
 
-    figure, axes = plt.subplots(1, 2, figsize=(12, 4.5), layout="constrained")
-    plots.embedding(result, color=options.color, ax=axes[0])
-    plots.embedding(result, color=pseudotime, ax=axes[1])
+    panels = {"cells": options.labels, "pseudotime": ends.pseudotime, "undecided": fates.entropy}
+    panels |= {f"fate: {name}": fates.probability.sel(fate=name) for name in ends}
+    rows = -(-len(panels) // 3)
+    figure = plt.figure(figsize=(15, 4 * rows), layout="constrained")
+    for number, (title, color) in enumerate(panels.items(), 1):
+        ax = plots.embedding(result, color=color, ax=figure.add_subplot(rows, 3, number))
+        ax.set_title(title, parse_math=False)
     figure.savefig(options.picture)
     if options.save:
-        adata = dmapdist.to_anndata(result, anndata.read_h5ad(options.file))
-        adata.obs["pseudotime"] = pseudotime.values
-        adata.write_h5ad(options.save)
+        table = fates.probability.to_pandas().add_prefix("fate ")
+        table.assign(pseudotime=ends.pseudotime, entropy=fates.entropy).to_csv(options.save)
 
 
 if __name__ == "__main__":

@@ -10,7 +10,7 @@ import pandas as pd
 import scipy.special
 import xarray as xr
 
-from dmapdist.analysis.cells.neighbours import neighbour_graph
+from dmapdist.analysis.cells.neighbours import neighbour_graph, node_of_each_row
 from dmapdist.arrays import Array, Rows
 from dmapdist.errors import InputError, SettingsError
 from dmapdist.inputs.formats.tables import column_values
@@ -112,13 +112,9 @@ def _coded(states: Array) -> Array:
     return np.column_stack([states[:, 0], states[:, 1:] @ np.arange(1, states.shape[1])])
 
 
-def _node_of_each_row(rows: GraphRows) -> Array:
-    return np.append(np.arange(rows.inner.shape[0]), rows.copies)
-
-
 def _on_nodes(rows: GraphRows, mass: Array, coded: Array, count: int) -> tuple[Array, Array, Array]:
     """Mass, time and terminal shares. Copies of a point move as one, at the latest of their times."""
-    nodes, size = _node_of_each_row(rows), rows.inner.shape[0]
+    nodes, size = node_of_each_row(rows), rows.inner.shape[0]
     times, ends = np.full(size, np.nan), np.zeros((size, count))
     np.fmax.at(times, nodes, coded[:, 0])
     terminal = np.flatnonzero(coded[:, 1])
@@ -127,7 +123,7 @@ def _on_nodes(rows: GraphRows, mass: Array, coded: Array, count: int) -> tuple[A
 
 
 def _on_rows(rows: GraphRows, values: Array) -> Array:
-    return values[_node_of_each_row(rows)]
+    return values[node_of_each_row(rows)]
 
 
 def _rows(solved: Table, states: Table, piece: slice) -> Rows:

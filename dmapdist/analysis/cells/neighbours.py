@@ -15,7 +15,7 @@ from dmapdist.kernels import AdaptiveKernel
 from dmapdist.kernels.adaptive import search_neighbours
 from dmapdist.operators.coarse import spans_of
 from dmapdist.operators.neighbors import widths
-from dmapdist.operators.sparse import Graph
+from dmapdist.operators.sparse import Graph, GraphRows
 from dmapdist.progress import stage
 from dmapdist.reopened.fitted import Fitted
 from dmapdist.reopened.session import Session
@@ -36,6 +36,10 @@ def neighbour_graph(session: Session) -> tuple[Layout, Graph, Parts]:
     space, weights = built.layout.space, built.layout.weights
     scaling = normalise(space, built.graph, weights, None, target=session.fitted.tol / 10, max_products=1000)
     return built.layout, built.graph, space.map(np.multiply, weights, scaling.u)
+
+
+def node_of_each_row(rows: GraphRows) -> Array:
+    return np.append(np.arange(rows.inner.shape[0]), rows.copies)
 
 
 def node_widths(session: Session, layout: Layout) -> Parts:

@@ -1,0 +1,1 @@
+"""Cells by genes or markers, and other sparse matrices."""
