@@ -87,4 +87,4 @@ def write_branching_counts(path):
     cells = Cells(*(part[np.argsort(cells.time)] for part in cells))
     obs = pd.DataFrame({"cell_type": np.array(["stem", "red", "white"])[cells.branch]}, [f"c{i}" for i in range(600)])
     var = pd.DataFrame(index=[f"gene{i}" for i in range(400)])
-    anndata.AnnData(counts_of(cells, 400, 400, 0, parents), obs, var).write_h5ad(path)
+    anndata.AnnData(counts_of(cells, 400, 4000, 0, parents), obs, var).write_h5ad(path)
