@@ -52,6 +52,6 @@ def _open_threads(resources: Resources) -> Iterator[Runner]:
 @cache
 def _libraries() -> ThreadpoolController:
     """Finding them takes as long as a small product."""
-    import scipy.linalg  # noqa: F401  (it has a BLAS of its own)
+    import scipy.linalg
 
     return ThreadpoolController()

@@ -16,6 +16,9 @@ from dmapdist.inputs.samples import keep_labels, keep_samples
 from dmapdist.inputs.timeline import Timeline
 from dmapdist.inputs.views import Delayed, is_sparse, map_rows
 
+_COSTLY_PROJECTION = 2000
+"""From this many features, a fit keeps their projection instead of reading them for each of its passes."""
+
 
 def check_recipe(points: Points, recipe: Recipe) -> None:
     """Refuse what cannot work, before any pass over the data."""
@@ -113,7 +116,9 @@ def _scale(points: Points, recipe: Recipe, run: Run) -> Points:
         points = replace(points, values=map_rows(points.values, arithmetic.project))
     if recipe.components is not None:
         names = np.array([f"PC{i + 1}" for i in range(points.features)], object)
-        return replace(points, feature_labels={"feature": xr.Variable("feature", names)}, period=None)
+        labels = {"feature": xr.Variable("feature", names)}
+        costly = points.costly or len(recipe.components) >= _COSTLY_PROJECTION
+        return replace(points, feature_labels=labels, period=None, costly=costly)
     if recipe.scale is not None and points.period is not None:
         scaled = zip(points.period, recipe.scale, strict=True)
         return replace(points, period=tuple(period * float(by) if period and by else None for period, by in scaled))

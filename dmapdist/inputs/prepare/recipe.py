@@ -130,8 +130,10 @@ class Recipe:
         if self.offset is not None:
             block = block - self.offset
         if self.scale is not None:
-            block = block * self.scale
-        if self.components is not None:
+            block = block * self.scale if self.offset is None else np.multiply(block, self.scale, out=block)
+        if self.components is not None and dtype == np.float32 and block.dtype == np.float64:
+            block = block @ self.components  # rounding to float32 hides how BLAS rounded
+        elif self.components is not None:
             # Unlike BLAS, this rounds a row the same way whatever rows come with it, so copies stay copies.
             block = np.einsum("ij,kj->ik", np.ascontiguousarray(block), np.ascontiguousarray(self.components.T))
         return block.astype(dtype, copy=False)
