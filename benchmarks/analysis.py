@@ -115,7 +115,12 @@ def bench_timescales() -> None:
             np.add.at(counts, (states[:-lag], states[lag:]), runs[:-lag] == runs[lag:])
             counts += counts.T
             roots = np.sort(np.abs(np.linalg.eigvals(counts / counts.sum(axis=1, keepdims=True))))[-2:-4:-1]
-            report(lag=lag, ours=times.values[:2].round(2), markov_model=(-lag / np.log(roots)).round(2))
+            report(
+                lag=lag,
+                ours=times.values[:2].round(2),
+                stderr=times.stderr.values[:2].round(2),
+                markov_model=(-lag / np.log(roots)).round(2),
+            )
 
 
 def bench_reweighting() -> None:

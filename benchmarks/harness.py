@@ -135,7 +135,6 @@ def workers(count: int, memory: str) -> Iterator[Client]:
 
 
 def _warm_up() -> None:
-    import dmapdist.fit.diffusion_map
     from dmapdist.native.tiles.tiling import sort_into_tiles
 
     sort_into_tiles(sphere(9))

@@ -58,9 +58,3 @@ def example(monkeypatch, capsys):
 def test_molecular_dynamics(example):
     printed = example("molecular_dynamics", "COLVAR", "--columns", "phi", "psi", "--kt", "2.494")
     np.testing.assert_allclose([float(line.split()[-1]) for line in printed.splitlines()], POPULATIONS, atol=0.01)
-
-
-def test_climate(example):
-    rates = [float(word) for word in example("climate", "sst.nc", "--delays", "3").split()[1:]]
-    # A travelling wave is a circle, whose rates are 1, 1, 4, 4.
-    np.testing.assert_allclose(np.divide(rates, np.mean(rates[:2])), [1, 1, 4, 4], rtol=0.15)

@@ -52,6 +52,5 @@ def _open_threads(resources: Resources) -> Iterator[Runner]:
 @cache
 def _libraries() -> ThreadpoolController:
     """Finding them takes as long as a small product."""
-    import scipy.linalg
 
     return ThreadpoolController()

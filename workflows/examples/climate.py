@@ -58,7 +58,7 @@ def draw(part: xr.Dataset, eigenfunction: xr.DataArray, title: str) -> None:
     turned = eigenfunction * (series * eigenfunction.conj()).mean()
     figure = plt.figure(figsize=(7 * len(part), 10), layout="constrained")
     top, below = figure.subfigures(2, height_ratios=[1, 4])
-    series.plot(ax=top.subplots())
+    series.drop_attrs().plot(ax=top.subplots())
     top.suptitle(title)
     for column, field in zip(below.subplots(len(PHASES), len(part), squeeze=False).T, part.values(), strict=True):
         near = [(turned * np.exp(-1j * np.radians(phase))).real > 0.9 * abs(turned) for phase in PHASES]

@@ -1,6 +1,6 @@
 """Means, spreads and principal axes of a table, from passes over its rows."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
