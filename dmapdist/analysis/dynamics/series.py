@@ -35,14 +35,12 @@ def open_segments(session: Session) -> Table:
 
 
 def require_fitted_rows(session: Session) -> None:
+    session.require_whole(in_order=True)
     result = session.fitted.result
-    whole = abs(float(session.total(np.sum, session.table("stationary"))) - 1) < 1e-7
-    ordered = all(_rises(result[name].data) for name in ("segment", "input_row") if name in result.variables)
-    if not (whole and ordered):
-        raise InputError(
-            "The result's rows were reordered or subset, so consecutive rows are no longer one time step apart. "
-            "Use the whole result, or fit the part that you want."
-        )
+    # Format 1 has no record of the order but its labels.
+    labels = () if "fit_row" in result else ("segment", "input_row")
+    if not all(_rises(result[name].data) for name in labels if name in result.variables):
+        raise InputError("The result's rows were reordered, so consecutive rows are no longer one time step apart.")
 
 
 def _rises(labels: Array) -> bool:

@@ -49,7 +49,7 @@ def test_a_record_that_ends_in_an_excursion_has_no_growing_process():
 
 
 def test_rows_that_were_dropped_or_moved_are_refused():
-    result = dmapdist.diffusion_map(dmapdist.open_points(relaxing(600, 8), delays=1), n_modes=3, epsilon=0.5)
-    for rows in (slice(None, None, 2), np.random.default_rng(0).permutation(599)):
-        with pytest.raises(dmapdist.InputError, match="reordered or subset"):
+    result = dmapdist.diffusion_map(relaxing(600, 8)[:, None], n_modes=3, epsilon=0.5)
+    for rows in (slice(None, None, 2), np.random.default_rng(0).permutation(600)):
+        with pytest.raises(dmapdist.InputError, match=r"reordered|whole result"):
             dmapdist.timescales(result.isel(sample=rows), 1)
