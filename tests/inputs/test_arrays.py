@@ -130,7 +130,7 @@ def test_stored_result(tmp_path):
     assert stored.eigenvector.chunks
     assert stored.identical(diffusion_map(points, epsilon=1e-3, n_modes=2))
     assert stored.equals(xr.open_zarr(output, consolidated=False))
-    assert stored.attrs["format_version"] == 1
+    assert stored.attrs["format_version"] == 2
     assert all({"long_name", "units"} <= set(variable.attrs) for variable in stored.data_vars.values())
     assert not list((tmp_path / "scratch").iterdir())
     (output / "eigenvector/c/0/0").unlink()
