@@ -62,8 +62,8 @@ def ours(source: Path, target: Path) -> None:
 def theirs(source: Path, target: Path) -> None:
     import xeofs
 
-    field = xr.open_zarr(source, consolidated=False)["field"]
-    model = xeofs.single.ExtendedEOF(10, LAG, DELAYS + 1, COMPONENTS, use_coslat=True, random_state=0)
+    field = xr.open_zarr(source, consolidated=False, chunks={"time": 5 * CHUNK_DAYS})["field"]
+    model = xeofs.single.ExtendedEOF(10, LAG, DELAYS + 1, COMPONENTS, use_coslat=True, check_nans=False, random_state=0)
     model.fit(field, "time")
     # Quicker than its inverse_transform, which works in float64 and in one piece.
     scores = model.scores().sel(mode=[1, 2]).transpose("time", "mode").fillna(0).values.astype("f4")
