@@ -129,9 +129,10 @@ def survey_points(runner: Runner, points: Points, n_modes: int, rider: Rider | N
         totals: dict[Rider | None, list[Handle]] = {}
         while True:
             surveyed = runner.map(_survey_run, [(points, run, share, None if totals else rider) for run in runs])
-            found, riding = (runner.map(getitem, [(run, index) for run in surveyed]) for index in (0, 1))
-            totals.setdefault(rider, riding)
-            pieces = [piece for run in runner.gather(found) for piece in run]
+            if rider:
+                totals.setdefault(rider, runner.map(getitem, [(run, 1) for run in surveyed]))
+                surveyed = runner.map(getitem, [(run, slice(1)) for run in surveyed])
+            pieces = [piece for run in runner.gather(surveyed) for piece in run[0]]
             sample = _distinct(Sample(*map(np.concatenate, zip(*(piece.sample for piece in pieces), strict=True))))
             if share == 1 or len(sample.rows) > wanted / 32:
                 break

@@ -13,7 +13,7 @@ from dmapdist.arrays import Array
 from dmapdist.native.neighbors.cells import Cells, Effort, Found, search_away, search_home
 from dmapdist.native.neighbors.centres import EVERY_CELL, cells_within
 from dmapdist.runtime.partitioned import Partitioned, Parts
-from dmapdist.runtime.runner import Handle
+from dmapdist.runtime.runner import Handle, Routes
 
 EXACT = Effort(1.0, EVERY_CELL)
 _REACHES = (0.03, 0.06, 0.1, 0.14, 0.18, 0.22, 0.27, 0.33, 0.4, 0.5, 0.7)
@@ -53,22 +53,13 @@ class Index:
 
     def search(self, queries: Parts, count: int, effort: Effort) -> Parts:
         """Per partition, the ``Found`` of its queries, which must be in a compact order, and the points scanned."""
-        space, runner, numbers = self.space, self.space.runner, range(self.space.count)
-        home = space.map(_search_home, self.cells, queries, count, effort, Parts(self.firsts))
-        routes = space.map(_routes, self.directory, self.cells, queries, home, effort, space.numbers, space.count)
-        sizes = np.array(space.collect(_sizes, routes))
-        trips = [(p, q) for p in numbers for q in numbers if sizes[p, q]]
-        calls = [(queries.handles[p], home.handles[p], routes.handles[p], q) for p, q in trips]
-        visits = runner.map(_visit, calls, [p for p, _ in trips])
-        searches = [
-            (self.cells.handles[q], visit, count, effort, self.firsts[q])
-            for (_, q), visit in zip(trips, visits, strict=True)
-        ]
-        answers = runner.map(_search_away, searches, [q for _, q in trips])
-        returned = [
-            [[q, answer] for (sender, q), answer in zip(trips, answers, strict=True) if sender == p] for p in numbers
-        ]
-        return space.map(_merge, home, routes, Parts(returned))
+        space, firsts = self.space, Parts(self.firsts)
+        home = space.map(_search_home, self.cells, queries, count, effort, firsts)
+        visitors = space.map(_visitors, self.directory, self.cells, queries, home, effort, space.numbers, space.count)
+        routes = Routes.of(space.collect(_sizes, visitors))
+        visits = space.exchange(space.map(_visits, queries, home, visitors), routes)
+        answers = space.exchange(space.map(_search_away, self.cells, visits, count, effort, firsts), routes.back)
+        return space.map(_merge, home, visitors, answers)
 
     def exact_distances(self, probes: Parts, count: int) -> Array:
         """Squared, from a few queries to their true neighbours."""
@@ -134,7 +125,7 @@ def _scan_all(cells: Cells | None, queries: Array, count: int) -> Array:
     return search_away(cells, queries, unbounded, unbounded, count, EXACT)[0].squared
 
 
-def _routes(
+def _visitors(
     directory: _Directory,
     cells: Cells | None,
     queries: Array,
@@ -157,31 +148,33 @@ def _routes(
     return [np.flatnonzero(mask) for mask in wanted]
 
 
-def _sizes(routes: list[Array]) -> list[int]:
-    return [len(route) for route in routes]
+def _sizes(visitors: list[Array]) -> list[int]:
+    return [len(rows) for rows in visitors]
 
 
-def _visit(queries: Array, home: tuple, routes: list[Array], partition: int) -> _Visit:
-    rows = routes[partition]
-    return _Visit(queries[rows], home[1][rows], home[0].squared[rows, -1])
+def _visits(queries: Array, home: tuple, visitors: list[Array]) -> list[_Visit]:
+    return [_Visit(queries[rows], home[1][rows], home[0].squared[rows, -1]) for rows in visitors if len(rows)]
 
 
-def _search_away(cells: Cells, visit: _Visit, count: int, effort: Effort, first: int) -> tuple[Array, Found, int]:
-    found, scanned = search_away(cells, *visit, count, effort)
-    improved = np.flatnonzero(found.nodes[:, 0] >= 0)
-    return improved, _numbered(Found(found.nodes[improved], found.squared[improved]), first), scanned
+def _search_away(
+    cells: Cells, visits: list[_Visit], count: int, effort: Effort, first: int
+) -> list[tuple[Array, Found, int]]:
+    answers = []
+    for visit in visits:
+        found, scanned = search_away(cells, *visit, count, effort)
+        improved = np.flatnonzero(found.nodes[:, 0] >= 0)
+        answers.append((improved, _numbered(Found(found.nodes[improved], found.squared[improved]), first), scanned))
+    return answers
 
 
-def _merge(home: tuple, routes: list[Array], answers: list[tuple[int, tuple[Array, Found, int]]]) -> tuple[Found, int]:
+def _merge(home: tuple, visitors: list[Array], answers: list[tuple[Array, Found, int]]) -> tuple[Found, int]:
     found, _, total = home
     if not answers:
         return found, total
-    index, squared = (
-        found.nodes.astype(np.result_type(found.nodes, *(more.nodes for _, (_, more, _) in answers))),
-        found.squared.copy(),
-    )
-    for partition, (improved, more, scanned) in answers:
-        rows = routes[partition][improved]
+    index = found.nodes.astype(np.result_type(found.nodes, *(more.nodes for _, more, _ in answers)))
+    squared = found.squared.copy()
+    for sent, (improved, more, scanned) in zip(filter(len, visitors), answers, strict=True):
+        rows = sent[improved]
         index[rows], squared[rows] = Found(index[rows], squared[rows]).merged(more)
         total += scanned
     return Found(index, squared), total

@@ -3,7 +3,7 @@
 Its *nodes* are a partition's first rows. Any rows after them are copies of nodes.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -14,7 +14,7 @@ from dmapdist.arrays import Array
 from dmapdist.native.sparse import aggregate, compact, multiply
 from dmapdist.operators.coarse import Coarse, spans_of
 from dmapdist.runtime.partitioned import Partitioned, Parts
-from dmapdist.runtime.runner import Handle
+from dmapdist.runtime.runner import Routes
 from dmapdist.solvers.graph_modes import GraphModes, graph_modes
 from dmapdist.solvers.markov import Markov
 
@@ -42,8 +42,9 @@ class Graph:
 
     space: Partitioned
     rows: Parts
-    sends: list[tuple[int, int, Handle]]
-    """Receiver, sender, and the nodes to send, kept on the sender's worker."""
+    routes: Routes
+    wanted: Parts
+    """Of each partition, the nodes that each of its destinations needs."""
     has_copies: bool
     entries: int
     halo_rows: int
@@ -53,14 +54,7 @@ class Graph:
         return self.space.map(_apply, self.rows, block, self.halos(block))
 
     def as_type(self, dtype: type[np.floating]) -> "Graph":
-        return Graph(
-            self.space,
-            self.space.map(_as_type, self.rows, dtype),
-            self.sends,
-            self.has_copies,
-            self.entries,
-            self.halo_rows,
-        )
+        return replace(self, rows=self.space.map(_as_type, self.rows, dtype))
 
     def coarsen(self, markov: Markov, n_modes: int) -> tuple[Coarse, Array] | None:
         """The chain between groups of linked nodes, and its gaps. None if groups are too few."""
@@ -92,52 +86,53 @@ class Graph:
 
     def halos(self, block: Parts) -> Parts:
         """For each partition, a list of the others' rows that its ``outer`` columns stand for."""
-        calls = [(block.handles[sender], nodes, 0) for _, sender, nodes in self.sends]
-        received: list[list[Handle]] = [[] for _ in block.handles]
-        for (receiver, _, _), sent in zip(
-            self.sends, self.space.runner.map(np.take, calls, [send[1] for send in self.sends]), strict=True
-        ):
-            received[receiver].append(sent)
-        return Parts(received)
+        return self.space.exchange(self.space.map(_halo_rows, block, self.wanted), self.routes)
 
 
 def build_graph(space: Partitioned, links: Parts, spans: Parts, copies: Parts | None = None) -> Graph:
     """From each partition's rows, with nodes numbered through all partitions, the graph max(links, linksᵀ)."""
-    runner, numbers, ends = space.runner, range(space.count), np.array([span.stop for span in spans.handles])
-    counts = np.array(space.collect(_links_per_partition, links, ends))
-    pairs = [(p, q) for p in numbers for q in numbers if counts[p, q] and p != q]
-    calls = [(links.handles[p], spans.handles[p], spans.handles[q]) for p, q in pairs]
-    reversed_links = dict(zip(pairs, runner.map(_reverse, calls, [p for p, _ in pairs]), strict=True))
-    incoming = Parts([[handle for (_, target), handle in reversed_links.items() if target == q] for q in numbers])
+    ends = np.array([span.stop for span in spans.handles])
+    routes = Routes.of(space.collect(_has_links_to, links, ends, space.numbers))
+    incoming = space.exchange(space.map(_reversed, links, spans, spans.handles, Parts(routes.destinations)), routes)
     rows = space.map(_make_rows, links, incoming, spans, ends, copies or _NO_COPIES)
     halos, entries, copy_counts = zip(*space.collect(_measure, rows), strict=True)
-    pairs = [(p, q) for p in numbers for q in numbers if halos[p][q]]
-    wanted = runner.map(_wanted, [(rows.handles[p], q) for p, q in pairs], [p for p, _ in pairs])
-    wanted = runner.map(np.copy, [(nodes,) for nodes in wanted], [q for _, q in pairs])
-    sends = [(p, q, nodes) for (p, q), nodes in zip(pairs, wanted, strict=True)]
-    return Graph(space, rows, sends, any(copy_counts), sum(entries), int(np.sum(halos)))
+    routes = Routes.of(halos)
+    wanted = space.exchange(space.map(_wanted, rows), routes)
+    return Graph(space, rows, routes.back, wanted, any(copy_counts), sum(entries), int(np.sum(halos)))
 
 
 def side_by_side(blocks: list[csr_array]) -> csr_array:
     return compact(scipy.sparse.hstack(blocks, format="csr"))
 
 
-def _links_per_partition(links: csr_array, ends: Array) -> Array:
-    return np.diff([0, *(np.count_nonzero(links.indices < end) for end in ends)])
+def _has_links_to(links: csr_array, ends: Array, own: int) -> list[bool]:
+    outside = links.indices[(links.indices >= ends[own]) | (links.indices < np.append(0, ends)[own])]
+    return (np.bincount(np.searchsorted(ends, outside, side="right"), minlength=len(ends)) > 0).tolist()
 
 
-def _reverse(links: csr_array, source: slice, target: slice) -> coo_array:
-    block = links[:, target].tocoo()
-    return coo_array(
-        (block.data, (block.col, block.row + np.int64(source.start))), shape=(block.shape[1], links.shape[1])
-    )
+def _reversed(links: csr_array, span: slice, spans: list[slice], targets: list[int]) -> list[coo_array]:
+    """The links into each target, as rows of its own."""
+    sources, outside = _leaving(links, span)
+    order = np.argsort(links.indices[outside], kind="stable")
+    data, rows, columns = links.data[outside[order]], links.indices[outside[order]], sources[order] + span.start
+    letters = []
+    for target in (spans[number] for number in targets):
+        some = slice(*np.searchsorted(rows, [target.start, target.stop]))
+        shape = target.stop - target.start, links.shape[1]
+        letters.append(coo_array((data[some], (rows[some] - target.start, columns[some])), shape=shape))
+    return letters
+
+
+def _leaving(links: csr_array, span: slice) -> tuple[Array, Array]:
+    """The rows of the links that leave a partition, and their places among its entries."""
+    outside = np.flatnonzero((links.indices < span.start) | (links.indices >= span.stop))
+    return np.searchsorted(links.indptr, outside, side="right") - 1, outside
 
 
 def _make_rows(links: csr_array, incoming: list[coo_array], span: slice, ends: Array, copies: Array) -> GraphRows:
     inner = compact(links[:, span])
     inner = compact(inner.maximum(inner.T.tocsr()))
-    outside = np.flatnonzero((links.indices < span.start) | (links.indices >= span.stop))
-    sources = np.searchsorted(links.indptr, outside, side="right") - 1
+    sources, outside = _leaving(links, span)
     outer = csr_array((links.data[outside], (sources, links.indices[outside])), shape=links.shape)
     if incoming:
         data, row, column = (
@@ -158,8 +153,12 @@ def _measure(rows: GraphRows) -> tuple[list[int], int, int]:
     return [len(nodes) for nodes in rows.halo], rows.inner.nnz + rows.outer.nnz, len(rows.copies)
 
 
-def _wanted(rows: GraphRows, partition: int) -> Array:
-    return rows.halo[partition]
+def _wanted(rows: GraphRows) -> list[Array]:
+    return [nodes for nodes in rows.halo if len(nodes)]
+
+
+def _halo_rows(block: Array, wanted: list[Array]) -> list[Array]:
+    return [block.take(nodes, axis=0) for nodes in wanted]
 
 
 def _as_type(rows: GraphRows, dtype: type[np.floating]) -> GraphRows:

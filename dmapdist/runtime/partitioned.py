@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from dmapdist.arrays import Array
-from dmapdist.runtime.runner import Handle, Runner
+from dmapdist.runtime.runner import Handle, Routes, Runner
 
 
 @dataclass(frozen=True)
@@ -28,6 +28,10 @@ class Partitioned:
 
     def collect(self, function: Callable[..., Any], *arguments: Any) -> list[Any]:
         return self.runner.gather(self.map(function, *arguments).handles)
+
+    def exchange(self, letters: Parts, routes: Routes) -> Parts:
+        """As ``Runner.exchange``. Its cost to the client does not grow with the number of pairs."""
+        return Parts(self.runner.exchange(letters.handles, routes))
 
 
 def on_arrays(function: Callable[[Parts], Parts]) -> Callable[[Array], Array]:

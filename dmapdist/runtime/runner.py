@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from dmapdist.progress import Stage
 
@@ -11,6 +11,23 @@ Handle = Any
 
 
 Result = TypeVar("Result")
+
+
+class Routes(NamedTuple):
+    """Between homes, in ascending order: those to which each sends, and those from which each receives."""
+
+    destinations: list[list[int]]
+    sources: list[list[int]]
+
+    @classmethod
+    def of(cls, sends: Sequence[Sequence[Any]]) -> "Routes":
+        """``sends[p][q]`` is true if p has anything for q."""
+        tables = sends, zip(*sends, strict=True)
+        return cls(*([[home for home, any_ in enumerate(row) if any_] for row in table] for table in tables))
+
+    @property
+    def back(self) -> "Routes":
+        return Routes(self.sources, self.destinations)
 
 
 class Runner(ABC):
@@ -52,6 +69,14 @@ class Runner(ABC):
     def hold(self, function: Callable[..., Any], calls: Sequence[Sequence[Any]]) -> list[Handle]:
         """``map``, for results on which many more calls will build. They may not start before the next ``gather``."""
         return self.map(function, calls)
+
+    def exchange(self, letters: Sequence[Handle], routes: Routes) -> list[Handle]:
+        """From each home's list, with an item for each of its destinations, to lists with one from each source.
+
+        The handles must come from ``hold``.
+        """
+        items = [iter(sent) for sent in letters]
+        return [[next(items[source]) for source in sources] for sources in routes.sources]
 
     def task(self, function: Callable[..., Any], *arguments: Any) -> Handle:
         """Start one task, at the first home."""

@@ -18,7 +18,8 @@ from dmapdist import Resources, diffusion_map, open_result
 from dmapdist.operators.blocks import Blocks
 from dmapdist.runtime.cluster.crew import Crew
 from dmapdist.runtime.connecting import open_runner
-from dmapdist.runtime.partitioned import Partitioned
+from dmapdist.runtime.partitioned import Partitioned, Parts
+from dmapdist.runtime.runner import Routes
 
 POINTS = box(2000)
 SETTINGS = {"n_modes": 3, "epsilon": 0.01, "method": "blocks"}
@@ -49,10 +50,20 @@ def test_any_program_gives_what_plain_calls_give(runner, steps):
     np.testing.assert_array_equal(runner.gather(handles), values)
 
 
+@given(st.lists(st.lists(st.booleans(), min_size=5, max_size=5), min_size=5, max_size=5))
+def test_exchange_delivers_each_letter(runner, sends):
+    space, routes = Partitioned(runner, 5), Routes.of(sends)
+    letters = space.map(list, Parts([[f"{p} to {q}" for q in range(5) if sends[p][q]] for p in range(5)]))
+    received = runner.gather(space.exchange(letters, routes).handles)
+    assert received == [[f"{p} to {q}" for p in range(5) if sends[p][q]] for q in range(5)]
+
+
 def test_an_error_reaches_whoever_needs_its_result(runner):
     first, second = runner.hold(truediv, [(1, 0), (1, 2)])
     with pytest.raises(ZeroDivisionError):
         runner.gather(runner.map(max, [(first, second)], [1]))
+    with pytest.raises(ZeroDivisionError):
+        runner.gather(runner.exchange([first, second], Routes.of([[0, 1], [0, 0]]))[1:])
     assert runner.fetch(abs, second) == 0.5
 
 

@@ -17,10 +17,11 @@ from dask.utils import funcname
 
 from dmapdist.errors import WorkersChanged
 from dmapdist.runtime.cluster import member, messages
-from dmapdist.runtime.cluster.messages import FREE, REPORT, RUN, SEND, Failure, LinkBroken, Round
+from dmapdist.runtime.cluster.messages import COLLECT, FREE, POST, REPORT, RUN, SEND, Failure, LinkBroken, Round
 from dmapdist.runtime.cluster.tasks import Tasks
 from dmapdist.runtime.cluster.team import Team
 from dmapdist.runtime.cluster.watch import Watch
+from dmapdist.runtime.runner import Routes
 
 _GREETING_SECONDS = 5.0
 
@@ -51,8 +52,7 @@ class Crew:
         """With their ranks. Any leading part is complete in itself, so Ctrl-C may fall anywhere."""
         self._name, self._team, self._watch, self._tasks, self._client = name, team, watch, tasks, watch.client
         self._members = [
-            tasks.start_on(address, member.serve, name, team.addresses, budget)
-            for address, budget in zip(team.addresses, team.budgets, strict=True)
+            tasks.start_on(address, member.serve, name, team, rank) for rank, address in enumerate(team.addresses)
         ]
         self._adopted: weakref.WeakKeyDictionary[distributed.Future, Held] = weakref.WeakKeyDictionary()
         self._hand_overs: list[tuple[distributed.Future, int, int]] = []
@@ -64,6 +64,19 @@ class Crew:
     def map(self, function: Callable[..., Any], calls: Sequence[Sequence[Any]], homes: Sequence[int]) -> list[Held]:
         self._latest = funcname(function).strip("_")
         return [self._note(function, call, self._team.rank_of(home)) for call, home in zip(calls, homes, strict=True)]
+
+    def exchange(self, letters: Sequence[Held], routes: Routes) -> list[Held]:
+        number, results = next(self.keys), [Held(self, self._team.rank_of(home)) for home in range(len(letters))]
+        posts = [
+            (sent.ranks[0], (POST, sent.key, number, home, routes.destinations[home]))
+            for home, sent in enumerate(letters)
+        ]
+        collections = [
+            (result.ranks[0], (COLLECT, result.key, number, home, routes.sources[home]))
+            for home, result in enumerate(results)
+        ]
+        self.orders.extend(posts + collections)
+        return results
 
     def gather(self, handles: Sequence[Held]) -> list[Any]:
         """Carry out all that has been noted."""
@@ -104,7 +117,9 @@ class Crew:
             if handle.crew is not self:
                 raise WorkersChanged("The workers that held a result have been replaced.")
             if rank not in handle.ranks:
-                self.orders.append((handle.ranks[0], (SEND, handle.key, rank)))
+                # A value that many need spreads from those that have it, as a tree.
+                sender = handle.ranks[(len(handle.ranks) - 1) // messages.FAN_OUT]
+                self.orders.append((sender, (SEND, handle.key, rank)))
                 handle.ranks.append(rank)
             inputs[handle.key] = None
             return handle.key

@@ -7,7 +7,7 @@ import asyncio
 import threading
 import time
 from collections import Counter, defaultdict, deque
-from dataclasses import dataclass
+from collections.abc import Iterable
 from typing import Any
 
 import distributed
@@ -15,8 +15,10 @@ from distributed.comm import Comm, connect
 from distributed.core import Status
 
 from dmapdist.runtime.cluster import messages
-from dmapdist.runtime.cluster.messages import FREE, REPORT, RUN, SEND, Failure, Frames, LinkBroken, Round
+from dmapdist.runtime.cluster.allocator import reusing_memory
+from dmapdist.runtime.cluster.messages import COLLECT, FREE, REPORT, RUN, SEND, Failure, Frames, LinkBroken, Round
 from dmapdist.runtime.cluster.store import Store
+from dmapdist.runtime.cluster.team import Team
 
 _POLL_SECONDS = 0.25
 # How long a member keeps a thread while it has calls ready, before others' tasks get a turn.
@@ -24,23 +26,27 @@ _TURN_SECONDS = 0.1
 # A task that has not reached its worker by then never will.
 _ARRIVAL_SECONDS = 30.0
 
+Key = int | tuple[int, int, int]
+"""A handle's, or a letter's: its exchange, source and destination."""
 
-def serve(name: str, addresses: list[str], budget: float) -> None:
+
+def serve(name: str, team: Team, rank: int) -> None:
     """The task that keeps a member alive, until the client releases it or dies.
 
     It takes no thread from the worker, and an adaptive cluster does not retire a worker that has such a task.
     """
     worker = distributed.get_worker()
-    task, member = worker.state.tasks[worker.get_current_task()], Member(worker, name, addresses, budget)
+    task, member = worker.state.tasks[worker.get_current_task()], Member(worker, name, team, rank)
     distributed.secede()
-    worker.handlers[name] = member.handle
-    try:
-        while task.state in ("executing", "long-running") and worker.status not in (Status.closing, Status.closed):
-            time.sleep(_POLL_SECONDS)
-            member.store.make_room()
-    finally:
-        del worker.handlers[name]
-        member.close()
+    with reusing_memory():
+        worker.handlers[name] = member.handle
+        try:
+            while task.state in ("executing", "long-running") and worker.status not in (Status.closing, Status.closed):
+                time.sleep(_POLL_SECONDS)
+                member.store.make_room()
+        finally:
+            del worker.handlers[name]
+            member.close()
 
 
 async def await_start(name: str, keys: list[str], dask_worker: distributed.Worker) -> None:
@@ -59,28 +65,32 @@ def hand_over(name: str, key: int, value: Any) -> None:
     handler.__self__.accept(key, value)
 
 
-@dataclass(slots=True)
 class _Job:
-    order: tuple
-    inputs: list[int]
-    missing: int = 0
+    __slots__ = ("inputs", "missing", "order")
+
+    def __init__(self, order: tuple) -> None:
+        self.order, self.missing = order, 0
+        self.inputs: list[Key] = order[3] if order[0] == RUN else [order[1]]
+        if order[0] == COLLECT:
+            _, _, exchange, home, sources = order
+            self.inputs = [(exchange, source, home) for source in sources]
 
 
 class Member:
-    def __init__(self, worker: distributed.Worker, name: str, addresses: list[str], budget: float) -> None:
-        self.store = Store(worker, name, budget)
-        self._worker, self._name, self._addresses = worker, name, addresses
+    def __init__(self, worker: distributed.Worker, name: str, team: Team, rank: int) -> None:
+        self.store = Store(worker, name, team.budgets[rank])
+        self._worker, self._name, self._team, self._rank = worker, name, team, rank
         self._loop: asyncio.AbstractEventLoop = worker.loop.asyncio_loop  # type: ignore[attr-defined]
         self._lock = threading.Condition()
-        self._here: set[int] = set()
-        self._freed: set[int] = set()
-        self._uses: Counter[int] = Counter()
-        self._waiting: dict[int, list[_Job]] = defaultdict(list)
+        self._here: set[Key] = set()
+        self._freed: set[Key] = set()
+        self._uses: Counter[Key] = Counter()
+        self._waiting: dict[Key, list[_Job]] = defaultdict(list)
         self._ready: list[_Job] = []
         """A stack, so that a partition goes as far as it can while it is in memory."""
         self._unfinished = self._turns = self._running = 0
         self._reports: dict[int, Any] = {}
-        self._outboxes: dict[int, deque[tuple[int, Frames]]] = defaultdict(deque)
+        self._outboxes: dict[int, deque[tuple[Key, Frames]]] = defaultdict(deque)
         self._broken: str | None = None
         # The rest belongs to the event loop.
         self._changed = asyncio.Event()
@@ -100,7 +110,7 @@ class Member:
             return str(error)
         return messages.on_wire([(orders[0][0], own), *reports])
 
-    def accept(self, key: int, value: Any) -> None:
+    def accept(self, key: Key, value: Any) -> None:
         self.store.put(key, value)
         with self._lock:
             self._here.add(key)
@@ -119,12 +129,13 @@ class Member:
             self._loop.call_soon_threadsafe(self._hang_up)
 
     async def _ask(self, rank: int, orders: Round) -> Any:
-        return await getattr(self._worker.rpc(self._addresses[rank]), self._name)(orders=orders)
+        return await getattr(self._worker.rpc(self._team.addresses[rank]), self._name)(orders=orders)
 
     async def _carry_out(self, frames: Frames) -> Frames:
         orders = messages.unpack(frames)
-        jobs = [_Job(order, order[3] if order[0] == RUN else [order[1]]) for order in orders if order[0] != FREE]
-        freed = [order[1] for order in orders if order[0] == FREE]
+        jobs = [_Job(order) for order in orders if order[0] != FREE]
+        freed = {order[1] for order in orders if order[0] == FREE}
+        freed.update(letter for job in jobs if job.order[0] == COLLECT for letter in job.inputs)
         with self._lock:
             for job in jobs:
                 for key in job.inputs:
@@ -144,7 +155,7 @@ class Member:
         reports, self._reports = self._reports, {}
         return messages.pack(reports)
 
-    def _unused(self, keys: list[int]) -> list[int]:
+    def _unused(self, keys: Iterable[Key]) -> list[Key]:
         """Forget those that the client has let go and that no call here still needs."""
         unused = [key for key in keys if key in self._freed and key in self._here and not self._uses[key]]
         for key in unused:
@@ -154,7 +165,7 @@ class Member:
         return unused
 
     def _schedule(self, jobs: list[_Job]) -> None:
-        """In the client's order, but sends first, since a peer is waiting for them."""
+        """In the client's order, but calls last, since a peer may be waiting for the rest."""
         self._ready += sorted(jobs, key=lambda job: job.order[0] == RUN)[::-1]
         while not self._broken and self._turns < min(self._worker.state.nthreads, self._running + len(self._ready)):
             self._turns += 1
@@ -172,30 +183,44 @@ class Member:
                 self._running += 1
             try:
                 self._do(job)
+                with self._lock:
+                    self._uses.subtract(job.inputs)
+                    unused = self._unused({*job.inputs, job.order[1]})
+                self.store.drop(unused)
             except Exception as error:  # such as a spill file that cannot be read
                 self._break(f"{self._worker.address} failed with {error!r}")
             with self._lock:
                 self._running -= 1
-                self._uses.subtract(job.inputs)
-                unused = self._unused([*job.inputs, job.order[1]] if job.order[0] == RUN else job.inputs)
                 self._lock.notify_all()
-            self.store.drop(unused)
-            if job.order[0] != SEND:
                 self._finish(1)
 
     def _do(self, job: _Job) -> None:
         self.store.make_room()
         kind, key, values = job.order[0], job.order[1], self.store.get(job.inputs)
+        failure = next((value for value in values.values() if isinstance(value, Failure)), None)
         if kind == RUN:
-            self.accept(key, _call(job.order[2], values))
+            self.accept(key, failure or _call(job.order[2], values))
+        elif kind == COLLECT:
+            self.accept(key, failure or list(values.values()))
         elif kind == REPORT:
             self._reports[key] = values[key]
+        elif kind == SEND:
+            self._deliver(key, values[key], job.order[2])
         else:
-            frames, rank = messages.pack(values[key]), job.order[2]
-            with self._lock:
-                self._outboxes[rank].append((key, frames))
-                if len(self._outboxes[rank]) == 1:
-                    self._loop.call_soon_threadsafe(self._start_sending, rank)
+            _, _, exchange, home, destinations = job.order
+            for place, destination in enumerate(destinations):
+                letter = failure or values[key][place]
+                self._deliver((exchange, home, destination), letter, self._team.rank_of(destination))
+
+    def _deliver(self, key: Key, value: Any, rank: int) -> None:
+        if rank == self._rank:
+            return self.accept(key, value)
+        frames = messages.pack(value)
+        with self._lock:
+            self._unfinished += 1
+            self._outboxes[rank].append((key, frames))
+            if len(self._outboxes[rank]) == 1:
+                self._loop.call_soon_threadsafe(self._start_sending, rank)
 
     def _finish(self, count: int) -> None:
         with self._lock:
@@ -214,7 +239,7 @@ class Member:
 
     async def _send(self, rank: int) -> None:
         """Values stay in the outbox until they are written, so each peer has one sender at a time."""
-        outbox, address = self._outboxes[rank], self._addresses[rank]
+        outbox, address = self._outboxes[rank], self._team.addresses[rank]
         try:
             if rank not in self._links:
                 self._links[rank] = await connect(address, **self._worker.connection_args)
@@ -251,9 +276,7 @@ class Member:
             link.abort()
 
 
-def _call(call: bytes, values: dict[int, Any]) -> Any:
-    if failed := [value for value in values.values() if isinstance(value, Failure)]:
-        return failed[0]
+def _call(call: bytes, values: dict[Key, Any]) -> Any:
     try:
         return messages.run_sealed(call, values, values.values())
     except BaseException as error:

@@ -13,16 +13,17 @@ from typing import Any, NamedTuple
 import cloudpickle
 from distributed.protocol import to_serialize
 
-RUN, SEND, REPORT, FREE = range(4)
-"""The kinds of order: (RUN, key, call, inputs), (SEND, key, rank), (REPORT, key) and (FREE, key)."""
+RUN, SEND, REPORT, FREE, POST, COLLECT = range(6)
+"""The kinds of order: (RUN, key, call, inputs), (SEND, key, rank), (REPORT, key), (FREE, key), and for an exchange
+(POST, key, exchange, home, destinations) and (COLLECT, key, exchange, home, sources)."""
 FAN_OUT = 4
 """Nobody passes a round on to more members than this, so no one process pays for all of them."""
 # Below this, copying a buffer costs less than giving it a frame of its own.
 _LARGE_BYTES = 2**16
 
 Frames = list[Any]
-Round = list[tuple[int, Frames]]
-"""Orders, or reports, for each rank."""
+Round = list[tuple[Any, Frames]]
+"""Orders or reports by rank, or values by key."""
 _inputs: ContextVar[dict[Any, Any]] = ContextVar("inputs")
 """The values that the call being unpickled refers to."""
 
@@ -109,7 +110,7 @@ def unpack(frames: Frames) -> Any:
     return pickle.loads(frames[0], buffers=frames[1:])
 
 
-def on_wire(parts: Round) -> list[tuple[int, Frames]]:
+def on_wire(parts: Round) -> Round:
     """Dask sends marked frames without copying them. A scheduler that passes them on sees only bytes."""
     return [
         (number, [frame if len(frame) < _LARGE_BYTES else to_serialize(frame) for frame in frames])

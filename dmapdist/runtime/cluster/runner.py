@@ -17,7 +17,7 @@ from dmapdist.runtime.cluster.demand import Demand
 from dmapdist.runtime.cluster.tasks import Tasks
 from dmapdist.runtime.cluster.team import Team, choose_team
 from dmapdist.runtime.cluster.watch import Watch
-from dmapdist.runtime.runner import Result, Runner
+from dmapdist.runtime.runner import Result, Routes, Runner
 from dmapdist.version import __version__
 
 _SETTLE_SECONDS = 10.0
@@ -63,6 +63,10 @@ class Cluster(Runner):
     def hold(self, function: Callable[..., Any], calls: Sequence[Sequence[Any]]) -> list[Any]:
         assert self._crew
         return self._crew.map(function, calls, range(len(calls)))
+
+    def exchange(self, letters: Sequence[Any], routes: Routes) -> list[Any]:
+        assert self._crew
+        return self._crew.exchange(letters, routes)
 
     def gather(self, handles: Sequence[Any]) -> list[Any]:
         held = [handle for handle in handles if isinstance(handle, Held)]

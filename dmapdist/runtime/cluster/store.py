@@ -4,11 +4,14 @@ import os
 import shutil
 import threading
 import time
+from collections.abc import Hashable, Iterable
 from contextlib import suppress
 from typing import Any
 
 import distributed
 from distributed.spill import SpillBuffer
+
+from dmapdist.runtime.cluster.allocator import return_free_memory
 
 _SECONDS_BETWEEN_CHECKS = 0.02
 
@@ -30,15 +33,15 @@ class Store:
             self._start = share * limits.memory_limit
             self._stop = (limits.memory_target_fraction or share) * limits.memory_limit
 
-    def put(self, key: int, value: Any) -> None:
+    def put(self, key: Hashable, value: Any) -> None:
         with self._lock:
             self._values[key] = value
 
-    def get(self, keys: list[int]) -> dict[int, Any]:
+    def get(self, keys: Iterable[Hashable]) -> dict[Any, Any]:
         with self._lock:
             return {key: self._values[key] for key in keys}
 
-    def drop(self, keys: list[int]) -> None:
+    def drop(self, keys: Iterable[Hashable]) -> None:
         with self._lock:
             for key in keys:
                 with suppress(KeyError):
@@ -51,10 +54,14 @@ class Store:
         self._checked = time.monotonic()
         if self._process_memory() > self._start:
             with self._lock:
-                while self._values.fast and self._process_memory() > self._stop and self._values.evict() >= 0:
+                while self._is_above(self._stop) and self._values.fast and self._values.evict() >= 0:
                     pass
 
     def close(self) -> None:
         with self._lock:
             self._values, self._start = {}, float("inf")
             shutil.rmtree(self._folder, ignore_errors=True)
+
+    def _is_above(self, limit: float) -> bool:
+        return_free_memory()
+        return self._process_memory() > limit
