@@ -9,6 +9,7 @@ from pathlib import Path
 
 os.environ.update(AWS_EC2_METADATA_DISABLED="true", DO_NOT_TRACK="1", PREFECT_SERVER_ANALYTICS_ENABLED="false")
 
+import h5py  # noqa: F401
 import numpy as np
 import pandas as pd
 from faults import web_server
@@ -32,11 +33,12 @@ def check():
 
     table = pd.DataFrame({"x": np.cos(ANGLES), "y": np.sin(ANGLES), "date": pd.date_range("2020", periods=300)})
     table[:200].to_csv("first.csv", index=False)
+    table.to_xarray().to_netcdf("table.nc")  # some builds of netCDF4 and h5py cannot share a process
     table[200:].to_parquet("second.parquet", index=False)
     with web_server(".") as url:
         for source in ("first.csv", f"{url}/second.parquet"):
             assert main(["ingest", source, "points.zarr", "--append", "--columns", "x", "y"]) == 0
-    for method, where in {"blocks": [], "landmarks": [], "grid": ["--workers", "1"]}.items():
+    for method, where in {"blocks": ["--workers", "2"], "landmarks": [], "grid": []}.items():
         result = run("run", "points.zarr", "modes.zarr", "--method", method, "--epsilon", "0.01", *where)
         np.testing.assert_allclose(result.rate, 0.5, rtol=0.01)
     # On a circle, the first two modes of any kernel trace a circle.
