@@ -5,63 +5,89 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import scipy.sparse
-import xarray as xr
 from scipy.sparse.csgraph import connected_components
 from scipy.spatial import KDTree
 
 from dmapdist.arrays import Array
 from dmapdist.errors import InputError
+from dmapdist.interfaces.scanpy_modes import scanpy_columns
+from dmapdist.reopened.annotated import rows_by_name
+from dmapdist.reopened.fitted import Fitted, Result
+from dmapdist.reopened.session import Client
+from dmapdist.resources import Resources
 
 _NEIGHBORS = 15
 # scanpy's pseudotime weighs a mode by μ/(1 − μ) only below 0.9994, and above that by 1.
 _LARGEST_WEIGHT = 1000.0
 
 
-def to_anndata(result: xr.Dataset, adata: Any) -> Any:
+def to_anndata(
+    result: Result,
+    adata: Any,
+    *,
+    key_added: str | None = None,
+    client: Client = None,
+    resources: Resources | None = None,
+) -> Any:
     """Write the modes into ``adata``, joined by cell name, so that ``scanpy.pl.diffmap`` and ``scanpy.tl.dpt`` work.
 
     Sets ``obsm["X_diffmap"]`` (column 0 is the constant mode), ``uns["diffmap_evals"]``, ``uns["dmapdist"]`` and
     ``obs["diffmap_isolated"]``. If ``adata`` has no neighbour graph, it gets one of the diffusion coordinates.
-    Returns ``adata``.
+    With ``key_added``, only ``obsm`` and ``uns`` are set, under that key. Separate pieces of the data are each fitted
+    again, with ``client`` and ``resources``. Returns ``adata``.
     """
-    rows = _rows_of_cells(result, adata.obs_names)
-    modes, eigenvalues = result["eigenvector"].values[rows], result["eigenvalue"].values
-    weights = eigenvalues / np.maximum(1 - eigenvalues, 1e-12)
+    fitted = Fitted.of(result, resources)
+    result, rows = fitted.result, _rows_of_cells(fitted, adata.obs_names)
+    modes, weights, pieces = scanpy_columns(fitted, client, resources)
     # Pseudotime is normalised, so scaling every weight alike keeps it right.
-    weights *= min(_LARGEST_WEIGHT / weights.max(), 1)
-    adata.obsm["X_diffmap"] = np.column_stack([np.ones(len(modes)), modes])
-    adata.uns["diffmap_evals"] = np.concatenate([[1], weights / (1 + weights)])
-    adata.obs["diffmap_isolated"] = result["isolated"].values[rows]
+    scaled = weights * min(_LARGEST_WEIGHT / weights.max(), 1)
+    evals = np.concatenate([[1], scaled / (1 + scaled)])
     settings = {name: result.attrs[name] for name in ("epsilon", "kernel", "method", "alpha") if name in result.attrs}
-    adata.uns["dmapdist"] = settings | {"eigenvalue": eigenvalues, "rate": result["rate"].values}
-    if adata.uns.get("neighbors", {}).get("params", {}).get("method", "") == "dmapdist" or "neighbors" not in adata.uns:
-        _add_neighbors(adata, modes * eigenvalues)
+    settings |= {"eigenvalue": fitted.eigenvalues, "rate": fitted.rates}
+    adata.obsm[key_added or "X_diffmap"] = np.column_stack([np.ones(len(rows)), modes[rows]])
+    if key_added:
+        adata.uns[key_added] = settings | {"evals": evals}
+        return adata
+    adata.uns["diffmap_evals"], adata.uns["dmapdist"] = evals, settings
+    adata.obs["diffmap_isolated"] = result["isolated"].values[rows]
+    if not has_own_graph(adata):
+        _add_neighbors(adata, modes[rows] * (weights / (1 + weights)), pieces[rows])
     return adata
 
 
-def _rows_of_cells(result: xr.Dataset, cells: pd.Index) -> Array:
-    dim, count = result["eigenvector"].dims[0], result["eigenvector"].shape[0]
-    if dim not in result.coords:
-        if count != len(cells):
-            raise InputError(f"The result has {count:,} samples without names, and the AnnData {len(cells):,} cells.")
-        return np.arange(count)
-    names = pd.Index([str(name) for name in result[dim].values])
-    if names.equals(cells):
-        return np.arange(count)
-    if names.has_duplicates:
-        raise InputError(
-            f"Several cells are called {names[names.duplicated()][0]!r}. Call obs_names_make_unique() before the fit."
-        )
-    rows = names.get_indexer(cells)
-    if (rows < 0).any():
-        raise InputError(
-            f"{np.count_nonzero(rows < 0):,} cells, such as {cells[rows < 0][0]!r}, are not in the result. "
-            "Subset the AnnData, or place them with dmapdist.transform."
-        )
-    return rows
+def has_own_graph(adata: Any) -> bool:
+    """And not one that ``to_anndata`` added, which lies in the modes of an earlier fit."""
+    return "neighbors" in adata.uns and adata.uns["neighbors"].get("params", {}).get("method") != "dmapdist"
 
 
-def _add_neighbors(adata: Any, coordinates: Array) -> None:
+def _rows_of_cells(fitted: Fitted, cells: pd.Index) -> Array:
+    names, count = fitted.result.indexes.get(fitted.samples.dim), fitted.count
+    if names is None and count != len(cells):
+        raise InputError(f"The result has {count:,} samples without names, and the AnnData {len(cells):,} cells.")
+    if names is None or names.astype(str).equals(cells):
+        return np.arange(count)
+    remedy = " Subset the AnnData, or place them with dmapdist.transform."
+    return rows_by_name(names.astype(str), cells, "the result", remedy)
+
+
+def _add_neighbors(adata: Any, coordinates: Array, pieces: Array) -> None:
+    order = np.argsort(pieces, kind="stable")
+    blocks = [_graphs(coordinates[rows]) for rows in np.split(order, np.flatnonzero(np.diff(pieces[order])) + 1)]
+    back = np.argsort(order)
+    for key, parts in zip(("distances", "connectivities"), zip(*blocks, strict=True), strict=True):
+        adata.obsp[key] = scipy.sparse.csr_matrix(scipy.sparse.block_diag(parts, "csr")[back][:, back])
+    adata.uns["neighbors"] = {
+        "connectivities_key": "connectivities",
+        "distances_key": "distances",
+        "params": {
+            "n_neighbors": min(_NEIGHBORS, len(pieces)), "method": "dmapdist", "metric": "euclidean",
+            "use_rep": "X_diffmap",
+        },
+    }  # fmt: skip
+
+
+def _graphs(coordinates: Array) -> tuple[Any, Any]:
+    """One piece's distances and connectivities."""
     count, size = len(coordinates), min(_NEIGHBORS, len(coordinates))
     distances, found = KDTree(coordinates).query(coordinates, range(1, size + 1), workers=-1)
     # Among copies, a cell need not be its own first neighbour.
@@ -69,14 +95,8 @@ def _add_neighbors(adata: Any, coordinates: Array) -> None:
     distances, found = (np.take_along_axis(array, others, 1).ravel() for array in (distances, found))
     starts = np.arange(count + 1) * (size - 1)
     links = scipy.sparse.csr_matrix((np.ones(len(found), np.float32), found, starts), (count, count))
-    adata.obsp["distances"] = scipy.sparse.csr_matrix((distances, found, starts), (count, count))
     links = links + _bridges(links, coordinates)
-    adata.obsp["connectivities"] = links.maximum(links.T)
-    adata.uns["neighbors"] = {
-        "connectivities_key": "connectivities",
-        "distances_key": "distances",
-        "params": {"n_neighbors": size, "method": "dmapdist", "metric": "euclidean", "use_rep": "X_diffmap"},
-    }
+    return scipy.sparse.csr_matrix((distances, found, starts), (count, count)), links.maximum(links.T)
 
 
 def _bridges(links: Any, coordinates: Array) -> Any:

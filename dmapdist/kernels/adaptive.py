@@ -12,6 +12,7 @@ from dmapdist.checks import check_whole
 from dmapdist.errors import InputError
 from dmapdist.kernels.base import Built, Kernel, register
 from dmapdist.native.neighbors.cells import Found
+from dmapdist.native.neighbors.named import measure_named
 from dmapdist.native.sparse import compact
 from dmapdist.operators.coarse import spans_of
 from dmapdist.operators.neighbor_steps import NeighborSteps
@@ -25,7 +26,6 @@ from dmapdist.runtime.shuffle import Layout
 
 LEAST_RECALL = 0.95
 _PROBES = 384
-_VALUES_AT_ONCE = 2**20
 
 
 @register
@@ -49,7 +49,7 @@ class AdaptiveKernel(Kernel):
         return self.neighbors
 
     def build(self, samples: Samples, epsilon: float) -> Built:
-        layout, rows, attributes = sort_nodes(samples), None, {}
+        layout, rows, attributes = sort_nodes(samples, searched=not samples.stored), None, {}
         space = layout.space
         spans, copies = (
             spans_of(space.collect(getattr, layout.tiles, "size")),
@@ -145,17 +145,11 @@ def _links(
     neighbours: Array, nodes: Nodes, own_widths: Array, others: Nodes, other_widths: Array, other_names: Array
 ) -> csr_array:
     """From one partition's nodes to those of their stored neighbours that lie in another."""
-    points, other_points, names = nodes.points, others.points, other_names[: others.size, 0]
-    order, wanted = np.argsort(names), neighbours[: len(points)]
-    places = order[np.minimum(np.searchsorted(names[order], wanted), len(order) - 1)]
-    row, rank = np.nonzero(names[places] == wanted)
-    column, squared = places[row, rank], np.empty(len(row))
-    step = max(_VALUES_AT_ONCE // points.shape[1], 1)
-    for start in range(0, len(row), step):
-        apart = points[row[start : start + step]] - other_points[column[start : start + step]]
-        squared[start : start + step] = np.einsum("ij,ij->i", apart, apart)
-    values = entries(squared, own_widths[row, 0], other_widths[column, 0])
-    return compact(csr_array((values, (row, column)), shape=(len(points), len(other_points))))
+    points, other_points, names = nodes.points, others.points, other_names[: others.size, 0].astype(np.int64)
+    row, column, squared = measure_named(points, neighbours[: len(points)], other_points, names)
+    values = entries(squared, own_widths[:, 0].take(row), other_widths[:, 0].take(column))
+    pointers = np.searchsorted(row, np.arange(len(points) + 1, dtype=row.dtype))
+    return compact(csr_array((values, column, pointers), shape=(len(points), len(other_points)))).sorted_indices()
 
 
 def _joined(blocks: list[csr_array], neighbours: Array, number: int) -> csr_array:

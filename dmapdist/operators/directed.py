@@ -25,7 +25,9 @@ from dmapdist.solvers.gmres import improve_fixed_point
 _KEPT_SHARE = 0.3
 # Beside a node's strongest link. What only weaker links lead out of is apart from the rest, for this purpose.
 _WEAKEST_STEP = 1e-7
-_LARGEST_GROUP, _GROUPS = 16, 2000
+_LARGEST_GROUP, _GROUPS = 16, 500
+_SLICE_NODES, _MOST_SLICES = 1000, 60
+_SWEEPS = 2
 _STEPS_BEFORE_RESTART, _MOST_RESTARTS = 20, 100
 
 
@@ -76,7 +78,7 @@ class _Cycle:
 
     def __init__(self, graph: Graph, walk: Parts) -> None:
         self._graph, self._walk, space = graph, walk, graph.space
-        self._labels = space.map(_group, graph.rows, walk, _GROUPS // space.count)
+        self._labels = space.map(_in_slices, space.map(_group, graph.rows, walk, _GROUPS // space.count), walk)
         counts = space.collect(_count, self._labels)
         self._spans = spans_of(counts)
         self._losses = space.map(_group_losses, walk, self._labels)
@@ -89,7 +91,9 @@ class _Cycle:
         residuals = space.map(_group_residual, self._losses, values, halos(values))
         correction = space.runner.task(_solve_groups, self._factors, residuals.handles)
         values = space.map(_corrected, values, self._labels, correction, self._spans)
-        return space.map(_swept, self._walk, values, halos(values))
+        for _ in range(_SWEEPS):
+            values = space.map(_swept, self._walk, values, halos(values))
+        return values
 
 
 def _levels(graph: Graph, links: Parts, mass: Parts, times: Parts, ends: Parts) -> Parts:
@@ -146,6 +150,15 @@ def _group(rows: GraphRows, walk: _Walk, most: int) -> Array:
             return labels
         members = _members(merged, count)
         links, included = compact(members.T.tocsr() @ links @ members), np.ones(count, bool)
+
+
+def _in_slices(labels: Array, walk: _Walk) -> Array:
+    """Groups are long, and the walk drifts along them, so each is cut across the time."""
+    count = len(walk.free)
+    slices = np.arange(count) * int(np.clip(count / _SLICE_NODES, 1, _MOST_SLICES)) // max(count, 1)
+    sliced = np.full(len(labels), -1)
+    sliced[walk.free] = np.unique(labels[walk.free] * _MOST_SLICES + slices, return_inverse=True)[1]
+    return sliced
 
 
 def _count(labels: Array) -> int:

@@ -44,13 +44,13 @@ class Nodes(NamedTuple):
         return np.append(np.arange(self.size), self.copies)
 
 
-def sort_nodes(samples: Samples) -> Layout:
-    """Each partition is arranged in ``Nodes``."""
+def sort_nodes(samples: Samples, searched: bool = True) -> Layout:
+    """Each partition is arranged in ``Nodes``. Unless they are to be searched, none is put in a cell."""
     guide = unrolled(samples.guide[:: -(-len(samples.guide) // _SCALE_ROWS)], samples.period)
     squared = squared_distances(guide[:: -(-len(guide) // _SCALE_PROBES)], guide, np.zeros(guide.shape[1]))
     # The search works in float32, and so in units of a typical short distance.
     scale = float(np.quantile(squared[squared > 0], 0.01)) ** -0.5 if squared.any() else 1.0
-    return samples.sort(partial(arrange_nodes, samples.period, scale))
+    return samples.sort(partial(arrange_nodes, samples.period, scale if searched else None))
 
 
 def unrolled(points: Array, period: Array) -> Array:
@@ -62,13 +62,13 @@ def unrolled(points: Array, period: Array) -> Array:
     return np.hstack([points[:, period == 0], radius * np.cos(angles), radius * np.sin(angles)])
 
 
-def arrange_nodes(period: Array, scale: float, points: Array, weights: Array) -> tuple[Array, Nodes]:
+def arrange_nodes(period: Array, scale: float | None, points: Array, weights: Array) -> tuple[Array, Nodes]:
     """The order of the rows, and their nodes. Sorting by hash makes both independent of the input's order."""
     points = np.require(unrolled(points, period), requirements=["C", "W"])
     _, first, distinct = np.unique(scan_rows(points, weights, 0).hashes, return_index=True, return_inverse=True)
-    has_weight = np.bincount(distinct, weights) > 0
+    has_weight = (np.bincount(distinct, weights) > 0) & (scale is not None)
     weighted, weightless, cells = first[has_weight], first[~has_weight], None
-    if len(weighted):
+    if scale and len(weighted):
         weighted, cells = build_cells(points, weighted, scale)
     weightless = compact_order(points, weightless)
     nodes = np.append(weighted, weightless)

@@ -28,7 +28,7 @@ def expression_of(adata: Any, samples: pd.Index | None, what: str) -> tuple[Any,
     return matrix, {GENE: xr.Variable(GENE, np.asarray(adata.var_names, object))}
 
 
-def rows_by_name(given: pd.Index, wanted: pd.Index, where: str) -> Array:
+def rows_by_name(given: pd.Index, wanted: pd.Index, where: str, remedy: str = "") -> Array:
     if given.has_duplicates:
         raise InputError(
             f"Several cells of {where} are called {given[given.duplicated()][0]!r}. "
@@ -36,5 +36,7 @@ def rows_by_name(given: pd.Index, wanted: pd.Index, where: str) -> Array:
         )
     rows = given.get_indexer(wanted)
     if (rows < 0).any():
-        raise InputError(f"{np.count_nonzero(rows < 0):,} cells, such as {wanted[rows < 0][0]!r}, are not in {where}.")
+        raise InputError(
+            f"{np.count_nonzero(rows < 0):,} cells, such as {wanted[rows < 0][0]!r}, are not in {where}.{remedy}"
+        )
     return rows

@@ -38,7 +38,7 @@ def listed_samples(given: Any, names: pd.Index | None, count: int, what: str) ->
 
 def _rows_of(entries: Array, names: pd.Index | None, what: str) -> Array:
     if names is None:
-        raise InputError(f"{what} holds names, such as {str(entries[0])!r}, but the samples have none.")
+        raise InputError(f"No sample is called {str(entries[0])!r}: they have no names. Give {what} as rows or a mask.")
     wanted = pd.Index(entries.tolist() if entries.dtype.kind == "T" else entries).unique()
     if names.dtype.kind == "M":
         wanted = pd.DatetimeIndex(wanted)

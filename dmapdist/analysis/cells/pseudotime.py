@@ -1,7 +1,6 @@
 """Pseudotime: the diffusion's distance from a root."""
 
 from functools import partial
-from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -29,14 +28,14 @@ def pseudotime(
 ) -> xr.DataArray:
     """The distance from ``root`` in the coordinates ε μ/(1 − μ) φ, which sum the diffusion over all times.
 
-    ``root`` is a row number, a label along the samples' dimension, or a boolean mask, whose samples' mean
+    ``root`` is one or more row numbers or labels along the samples' dimension, or a boolean mask. Of several, the mean
     position is used. Samples that the chain cannot reach from it get NaN.
 
     Where the data has separate pieces, the modes are those of the root's piece alone, which is fitted again. So it
     is where most modes only tell groups apart, and more are needed to order the samples within one.
     """
     fitted = with_resolved_rates(Fitted.of(result, resources), client, resources)
-    mask = _root_mask(fitted, root)
+    mask = fitted.mask(root, "root")
     rows = in_session(partial(_reached_rows, mask), fitted, client, resources)
     if rows is None:
         fitted = with_smooth_modes(fitted, -(-fitted.n_modes // 2), client, resources)
@@ -79,22 +78,6 @@ def _distances_from(session: Session, mask: Any) -> Table:
     factors = fitted.epsilon / np.expm1(fitted.epsilon * fitted.rates)
     distances = Derived(partial(_distances, centre, factors), vectors)
     return Derived(_off_islands, distances, session.table("island")) if "island" in fitted.result else distances
-
-
-def _root_mask(fitted: Fitted, root: Any) -> Any:
-    if np.ndim(root):
-        return fitted.mask(root, "root")
-    root = root.values[()] if isinstance(root, xr.DataArray) else root
-    mask, dim = np.zeros(fitted.count, bool), fitted.samples.dim
-    if isinstance(root, Integral) and not isinstance(root, bool):
-        if not -fitted.count <= int(root) < fitted.count:
-            raise InputError(f"root is row {root}, and there are {fitted.count:,} samples.")
-        mask[int(root)] = True
-    elif dim in fitted.result.indexes and root in fitted.result.indexes[dim]:
-        mask[fitted.result.indexes[dim].get_loc(root)] = True
-    else:
-        raise InputError(f"No sample is called {root!r}. Give a row number, a label along {dim!r}, or a boolean mask.")
-    return mask
 
 
 def _sum_over(mask: Array, vectors: Array) -> Array:
