@@ -41,7 +41,7 @@ def store_field(path: Path, days: int) -> Path:
     }
     empty = dask.array.zeros((days, *GRID), dtype="f4", chunks=(CHUNK_DAYS, *GRID))
     template = xr.DataArray(empty, coords, name="field")
-    template.to_zarr(path, compute=False, consolidated=False, encoding={"field": {"compressors": None}})
+    template.to_zarr(path, mode="w", compute=False, consolidated=False, encoding={"field": {"compressors": None}})
     weather = lfilter([0.6], [1, -0.8], random.normal(size=(days, _WEATHER_PATTERNS)), axis=0)
     weather = (0.4 * weather / np.arange(1, _WEATHER_PATTERNS + 1) ** 0.5).astype("f4")
     shapes, array = random.standard_normal((_WEATHER_PATTERNS, cells), "f4"), zarr.open_array(path / "field")
@@ -62,7 +62,7 @@ def ours(source: Path, target: Path) -> None:
 def theirs(source: Path, target: Path) -> None:
     import xeofs
 
-    field = xr.open_zarr(source, consolidated=False, chunks={"time": 5 * CHUNK_DAYS})["field"]
+    field = xr.open_zarr(source, consolidated=False)["field"]
     model = xeofs.single.ExtendedEOF(10, LAG, DELAYS + 1, COMPONENTS, use_coslat=True, check_nans=False, random_state=0)
     model.fit(field, "time")
     # Quicker than its inverse_transform, which works in float64 and in one piece.
@@ -90,11 +90,17 @@ def bench_field() -> None:
     days, seconds = int(os.environ.get("DMAPDIST_DAYS", DAYS)), []
     with folder() as place:
         source, target = Path(os.environ.get("DMAPDIST_FIELD", place / "in")), place / "out"
+        # All in forked processes: Dask's threads, once started here, would hang the next one.
         if not source.exists():
-            store_field(source, days)
+            measure(partial(store_field, source, days))
         for name, study in (("dmapdist", ours), ("xeofs", theirs)):
             found = measure(partial(study, source, target), warm_up=partial(importlib.import_module, "xeofs"))
-            report(tool=name, seconds=found.seconds, peak_gb=found.gb, wave_error=wave_error(target))
+            report(
+                tool=name,
+                seconds=found.seconds,
+                peak_gb=found.gb,
+                wave_error=measure(partial(wave_error, target)).value,
+            )
             seconds.append(found.seconds)
             shutil.rmtree(target)
     report(ratio=seconds[1] / seconds[0])
