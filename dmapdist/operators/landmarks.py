@@ -6,8 +6,8 @@ landmarks, and E is never stored: its entries are made again for each product.
 """
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
+from operator import getitem
 from typing import NamedTuple
 
 import numpy as np
@@ -17,13 +17,12 @@ from dmapdist.arrays import Array
 from dmapdist.native.tiles.gaussian import Gaussian
 from dmapdist.native.tiles.pivots import choose_pivots, patch_rows, split_patches
 from dmapdist.native.tiles.products import apply_strips, dense_matrix, keep_strips
-from dmapdist.native.tiles.strips import Strips, find_strips
+from dmapdist.native.tiles.strips import Strips
 from dmapdist.native.tiles.tiling import TILE, Tiles, sort_into_tiles
-from dmapdist.operators.coarse import spans_of
+from dmapdist.operators.blocks import Blocks, build_blocks
 from dmapdist.runtime.partitioned import Partitioned, Parts
-from dmapdist.runtime.runner import Handle
 from dmapdist.solvers.lanczos import Eigenproblem
-from dmapdist.solvers.space import InMemory
+from dmapdist.solvers.space import Product, inner_products
 
 PATCH_RADIUS = 2.5
 """In units of √ε. Wider patches need fewer landmarks in all, but more for each sample."""
@@ -62,21 +61,7 @@ class Patches(NamedTuple):
 
     def solve(self, values: Array) -> Array:
         """Each patch's kernel, inverted."""
-        return _by_patch([w.T for w in self.whiteners], _by_patch(self.whiteners, values))
-
-
-class Core(NamedTuple):
-    """G_zz, on one worker."""
-
-    kernel: Gaussian
-    order: Array
-    tiles: Tiles
-    strips: Strips
-
-    def __call__(self, block: Array) -> Array:
-        block, image = block[self.order], np.empty(block.shape)
-        image[self.order] = apply_strips(self.kernel, self.tiles, self.tiles.points, self.strips, block, block)[0]
-        return image
+        return _by_patch_transposed(self.whiteners, _by_patch(self.whiteners, values))
 
 
 @dataclass(frozen=True)
@@ -87,36 +72,52 @@ class Landmarks:
     tiles: Parts
     kernel: Gaussian
     patches: Parts
-    spans: Parts
-    core: Handle
+    core: Blocks
+    """G_zz, among each partition's landmarks sorted into tiles."""
+    order: Parts
+    count: int
     entries: int
     """Of E."""
-    core_entries: int
     unexplained: float
-
-    @property
-    def count(self) -> int:
-        return self.spans.handles[-1].stop
 
     def __call__(self, block: Parts) -> Parts:
         return self.to_samples(self.potentials(block))
 
-    def charges(self, block: Parts) -> Handle:
+    def charges(self, block: Parts) -> Parts:
         """Eᵀ times a block: what stands in for it on the landmarks."""
-        parts = self.space.map(_to_landmarks, self.kernel, self.tiles, self.patches, block)
-        return self.space.runner.task(np.concatenate, parts.handles)
+        return self.space.map(_to_landmarks, self.kernel, self.tiles, self.patches, block)
 
-    def potentials(self, block: Parts) -> Handle:
+    def potentials(self, block: Parts) -> Parts:
         """G times a block, at the landmarks."""
-        return self.space.runner.task(Core.__call__, self.core, self.charges(block))
+        return self._among(self.charges(block))
 
-    def to_samples(self, values: Handle) -> Parts:
+    def to_samples(self, values: Parts) -> Parts:
         """E times values at the landmarks."""
-        return self.space.map(_to_samples, self.kernel, self.tiles, self.patches, values, self.spans)
+        return self.space.map(_to_samples, self.kernel, self.tiles, self.patches, values)
 
-    def factors(self, s: Parts) -> list[Handle]:
-        """Per partition, the blocks of a Z with Z Zᵀ = Eᵀ diag(s²) E."""
-        return self.space.map(_factors, self.kernel, self.tiles, self.patches, s).handles
+    def small_problem(self, s: Parts, mass: Parts) -> tuple[Eigenproblem, Product]:
+        """Zᵀ G_zz Z, where Z Zᵀ = Eᵀ diag(s²) E. It has the symmetric form's non-zero spectrum, if ``mass`` is w u.
+
+        Also returns the map from a potential to its coordinates. ``at_samples`` goes back.
+        """
+        space = self.space
+        factors = space.map(_factors, self.kernel, self.tiles, self.patches, s)
+
+        def inward(potential: Parts) -> Parts:
+            return space.map(_by_patch_transposed, factors, potential)
+
+        def outward(vectors: Parts) -> Parts:
+            return self._among(space.map(_by_patch, factors, vectors))
+
+        def apply(block: Parts) -> Parts:
+            return space.map(np.subtract, block, inward(outward(block)))
+
+        null = inward(self.potentials(mass))
+        null = space.map(np.divide, null, math.sqrt(inner_products(space, [null], null).item()))
+        return Eigenproblem(space, apply, null, None, outward), inward
+
+    def _among(self, charges: Parts) -> Parts:
+        return self.space.map(_unsorted, self.core(self.space.map(np.take, charges, self.order, 0)), self.order)
 
 
 def core_floor(rank: Rank) -> float:
@@ -125,39 +126,25 @@ def core_floor(rank: Rank) -> float:
 
 
 def build_landmarks(space: Partitioned, tiles: Parts, kernel: Gaussian, rank: Rank, memory: float) -> Landmarks:
-    """``memory`` is for keeping entries of the kernel among the landmarks."""
+    """``memory`` is, on each worker, for keeping entries of the kernel among the landmarks."""
     # Interpolation magnifies errors in the entries, so they are as exact as float64 allows.
     exact = kernel._replace(floor=1e-20, precision=1e-13)
     patches = space.map(_make_patches, exact, tiles, rank)
     counts, entries, unexplained = zip(*space.collect(_measure, patches), strict=True)
-    landmarks = space.map(getattr, patches, "landmarks").handles
-    among = kernel._replace(floor=core_floor(rank), precision=1e-12)
-    core = space.runner.task(_make_core, among, landmarks, memory)
-    core_entries = space.runner.fetch(_core_entries, core)
-    return Landmarks(
-        space, tiles, exact, patches, spans_of(list(counts)), core, sum(entries), core_entries, sum(unexplained)
-    )
+    in_tiles = space.map(sort_into_tiles, space.map(getattr, patches, "landmarks"))
+    order, landmarks = (space.map(getitem, in_tiles, index) for index in range(2))
+    core = build_blocks(space, landmarks, kernel._replace(floor=core_floor(rank), precision=1e-12), memory)
+    return Landmarks(space, tiles, exact, patches, core, order, sum(counts), sum(entries), sum(unexplained))
 
 
-def small_problem(core: Core, factors: list[list[Array]], potential: Array) -> tuple[Eigenproblem, Callable]:
-    """Zᵀ G_zz Z, which has the non-zero spectrum of the symmetric form, given the potential of w u.
+def _unsorted(values: Array, order: Array) -> Array:
+    result = np.empty_like(values)
+    result[order] = values
+    return result
 
-    Also returns the map from a potential to its coordinates. ``at_samples`` goes back.
-    """
-    blocks = [block for part in factors for block in part]
-    transposed = [block.T for block in blocks]
 
-    def inward(potential: Array) -> Array:
-        return _by_patch(transposed, potential)
-
-    def outward(vectors: Array) -> Array:
-        return core(_by_patch(blocks, vectors))
-
-    null = inward(potential)
-    problem = Eigenproblem(
-        InMemory(), lambda block: block - inward(outward(block)), null / np.linalg.norm(null), None, outward
-    )
-    return problem, inward
+def _by_patch_transposed(blocks: list[Array], values: Array) -> Array:
+    return _by_patch([block.T for block in blocks], values)
 
 
 def _by_patch(blocks: list[Array], values: Array) -> Array:
@@ -190,30 +177,16 @@ def _measure(patches: Patches) -> tuple[int, int, float]:
     return len(patches.landmarks), int(np.diff(patches.tiles) @ np.diff(patches.offsets)) * TILE, patches.unexplained
 
 
-def _make_core(kernel: Gaussian, parts: list[Array], memory: float) -> Core:
-    order, tiles = sort_into_tiles(np.concatenate(parts))
-    strips = find_strips(kernel, tiles, None)
-    return Core(
-        kernel,
-        order,
-        tiles,
-        keep_strips(kernel, tiles, tiles.points, strips, min(memory / (8 * TILE * strips.lines), 1)),
-    )
-
-
-def _core_entries(core: Core) -> int:
-    return core.strips.lines * TILE
-
-
 def _to_landmarks(kernel: Gaussian, tiles: Tiles, patches: Patches, block: Array) -> Array:
     return patches.solve(apply_strips(kernel, tiles, patches.landmarks, patches.strips(), block, None)[1])
 
 
-def _to_samples(kernel: Gaussian, tiles: Tiles, patches: Patches, values: Array, span: slice) -> Array:
-    return apply_strips(kernel, tiles, patches.landmarks, patches.strips(), None, patches.solve(values[span]))[0]
+def _to_samples(kernel: Gaussian, tiles: Tiles, patches: Patches, values: Array) -> Array:
+    return apply_strips(kernel, tiles, patches.landmarks, patches.strips(), None, patches.solve(values))[0]
 
 
 def _factors(kernel: Gaussian, tiles: Tiles, patches: Patches, s: Array) -> list[Array]:
+    """The blocks of Z."""
     factors = []
     for patch, (rows, whitener) in enumerate(zip(patch_rows(patches.tiles, len(s)), patches.whiteners, strict=True)):
         strips, rank = patches.strips(patch, patch + 1), len(whitener)

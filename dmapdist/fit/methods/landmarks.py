@@ -18,10 +18,11 @@ from dmapdist.fit.strays import Strays
 from dmapdist.native.tiles.exact_rows import scaled_rows
 from dmapdist.native.tiles.gaussian import Gaussian
 from dmapdist.native.tiles.tiling import Tiles
-from dmapdist.operators.landmarks import FAR_SHARE, Core, Landmarks, Rank, build_landmarks, core_floor, small_problem
-from dmapdist.progress import log, stage
+from dmapdist.operators.landmarks import FAR_SHARE, Landmarks, Rank, build_landmarks, core_floor
+from dmapdist.progress import Stage, log, stage
+from dmapdist.runtime.partitioned import Parts
 from dmapdist.solvers.accuracy import allowed_errors, lanczos_targets
-from dmapdist.solvers.lanczos import Modes, lowest_modes
+from dmapdist.solvers.lanczos import Eigenproblem, Modes, lowest_modes
 from dmapdist.solvers.sinkhorn import NotPositiveError
 
 _FIRST_MOST, _RANK_GROWTH, _RESIDUAL_STEP, _LEAST_RESIDUAL = 96, 3, 40, 1e-12
@@ -82,15 +83,12 @@ class LandmarkSolver(TileSolver):
         with stage("lanczos") as progress:
             vectors = self.vectors or (self.pilot.coarse.start(markov.stationary, dtype) if self.pilot else None)
             self.vectors = None
-            null = operator.potentials(space.map(np.multiply, markov.weights, markov.scaling.u))
+            problem, inward = operator.small_problem(markov.s, space.map(np.multiply, markov.weights, markov.scaling.u))
             # Unlike scale_rows, this gives the float64 that the product needs without a second copy.
-            start = vectors and operator.potentials(space.map(np.multiply, vectors, markov.s))
+            start = vectors and inward(operator.potentials(space.map(np.multiply, vectors, markov.s)))
             del vectors
-            call = (operator.core, operator.factors(markov.s), null, start, fitting.settings)
-            solved = fitting.runner.task(_solve_small, *call)
-            modes = fitting.runner.fetch(_without_vectors, solved)
-            progress.status = f"product {len(modes.history)}, residual {modes.history[-1]:.1e}"
-            values = operator.to_samples(fitting.runner.task(getattr, solved, "vectors"))
+            modes = _solve_small(problem, start, fitting.settings, progress)
+            values = operator.to_samples(modes.vectors)
         self.vectors = space.map(_symmetric, values, markov.s, dtype)
         return replace(modes, vectors=self.vectors, settled=True)
 
@@ -106,13 +104,16 @@ class LandmarkSolver(TileSolver):
             chosen = order[choose_rows(degrees[order], fitting.survey.count / 16)]
             parts = space.collect(_exact_rows, self.kernel, points[chosen], layout.tiles, literal.weights, columns)
             audit = Audit(degrees[chosen], vectors[chosen], modes.gaps, tol, disagreement)(parts)
-        (charges,) = fitting.runner.gather([operator.charges(space.map(_sources, literal.weights, columns))])
+        charges = operator.charges(space.map(_sources, literal.weights, columns))
         landmarks = np.concatenate(space.collect(getattr, operator.patches, "landmarks"))
         return self.with_error_bars(
             modes,
             columns,
             attributes={"method": "landmarks", "landmark_count": operator.count, **audit},
-            variables={"landmark_points": landmarks, "landmark_charges": charges},
+            variables={
+                "landmark_points": landmarks,
+                "landmark_charges": np.concatenate(fitting.runner.gather(charges.handles)),
+            },
         )
 
     def refined(self, miss: DmapError) -> Solver:
@@ -126,7 +127,7 @@ class LandmarkSolver(TileSolver):
         fitting, operator = self.fitting, self.operator
         # Where the limit binds, the data is noisy and the next rank will use all that it is allowed.
         growth = 1.5 + (_RANK_GROWTH - 1.5) * self._unexplained
-        work = landmark_work(fitting, growth * operator.entries, growth**2 * operator.core_entries)
+        work = landmark_work(fitting, growth * operator.entries, growth**2 * operator.core.entries)
         # Each patch keeps two square matrices of its rank.
         memory = 16 * growth**2 * operator.entries * operator.count / fitting.survey.count
         # Asked for by name, the method always tries the second rank that an audit needs.
@@ -167,24 +168,23 @@ class LandmarkSolver(TileSolver):
         return disagreement
 
 
-def _solve_small(core: Core, factors: list[list[Array]], null: Array, start: Array | None, settings: Settings) -> Modes:
+def _solve_small(problem: Eigenproblem, start: Parts | None, settings: Settings, progress: Stage) -> Modes:
     """Its ``vectors`` are the modes' potentials, scaled so that s E times them is a unit vector."""
-    problem, inward = small_problem(core, factors, null)
-    start = None if start is None else inward(start)
     modes = lowest_modes(
         problem, settings.n_modes, lambda gaps: lanczos_targets(gaps, settings.tol, np.float64),
         max_products=min(settings.max_products, _MOST_SMALL_PRODUCTS), seed=settings.seed, start=start, basis_blocks=6,
+        observe=lambda products, residual, target, _: progress.converge(products, residual, target),
     )  # fmt: skip
     if len(modes.gaps) < settings.n_modes:
         raise NotPositiveError("There are fewer landmarks than modes.")
-    eigenvalues = np.pad(1 - modes.gaps, (0, modes.vectors.shape[1] - settings.n_modes), mode="edge")
     assert problem.at_samples
-    vectors = problem.at_samples(modes.vectors) / np.sqrt(eigenvalues.clip(1e-10))
+    vectors = problem.space.map(_over_root, problem.at_samples(modes.vectors), 1 - modes.gaps)
     return replace(modes, vectors=vectors, images=None)
 
 
-def _without_vectors(modes: Modes) -> Modes:
-    return replace(modes, vectors=None)
+def _over_root(vectors: Array, eigenvalues: Array) -> Array:
+    """The spare vectors take the last eigenvalue."""
+    return vectors / np.sqrt(np.pad(eigenvalues, (0, vectors.shape[1] - len(eigenvalues)), mode="edge").clip(1e-10))
 
 
 def _symmetric(values: Array, s: Array, dtype: type[np.floating]) -> Array:
