@@ -64,7 +64,8 @@ def diffmap(
         raise SettingsError("neighbors_key names a finished graph, so use_rep, n_pcs and kernel cannot go with it.")
     graph = None if own_graph else _connectivities(adata, neighbors_key)
     source, kernel = (_points(adata, use_rep, n_pcs), "adaptive") if graph is None else (graph, "precomputed")
-    result = diffusion_map(source, n_modes=n_comps - 1, **{"kernel": kernel, "seed": random_state} | settings)
+    settings = {"kernel": kernel, "seed": random_state, **settings}
+    result = diffusion_map(source, n_modes=n_comps - 1, **settings)
     adata = adata.copy() if copy else adata
     client, resources = settings.get("client"), settings.get("resources")
     to_anndata(result, adata, key_added=key_added, client=client, resources=resources)

@@ -4,6 +4,7 @@ The matrices hold one partition's rows. Their columns are its own nodes, and the
 """
 
 import heapq
+from typing import Any
 
 import numpy as np
 from scipy.sparse import csr_array
@@ -82,7 +83,7 @@ def _raise_levels(
         key, row = heapq.heappop(waiting)
         level = levels[row]
         for link in range(pointers[row], pointers[row + 1] if key == -level else 0):
-            other = np.int64(columns[link])
+            other: Any = np.int64(columns[link])
             if other < count and levels[other] < min(level, times[other]) and entries[link] * mass[row] > least[other]:
                 levels[other] = min(level, times[other])
                 heapq.heappush(waiting, (-levels[other], other))

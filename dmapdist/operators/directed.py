@@ -26,7 +26,7 @@ _KEPT_SHARE = 0.3
 # Beside a node's strongest link. What only weaker links lead out of is apart from the rest, for this purpose.
 _WEAKEST_STEP = 1e-7
 _LARGEST_GROUP, _GROUPS = 16, 500
-_SLICE_NODES, _MOST_SLICES = 1000, 60
+_SLICE_NODES, _MOST_SLICES, _SLICED_GROUPS = 1000, 60, 20_000
 _SWEEPS = 2
 _STEPS_BEFORE_RESTART, _MOST_RESTARTS = 20, 100
 
@@ -78,7 +78,9 @@ class _Cycle:
 
     def __init__(self, graph: Graph, walk: Parts) -> None:
         self._graph, self._walk, space = graph, walk, graph.space
-        self._labels = space.map(_in_slices, space.map(_group, graph.rows, walk, _GROUPS // space.count), walk)
+        groups = space.map(_group, graph.rows, walk, _GROUPS // space.count)
+        slices = min(_MOST_SLICES, _SLICED_GROUPS // max(sum(space.collect(_count, groups)), 1))
+        self._labels = space.map(_in_slices, groups, walk, slices)
         counts = space.collect(_count, self._labels)
         self._spans = spans_of(counts)
         self._losses = space.map(_group_losses, walk, self._labels)
@@ -152,10 +154,10 @@ def _group(rows: GraphRows, walk: _Walk, most: int) -> Array:
         links, included = compact(members.T.tocsr() @ links @ members), np.ones(count, bool)
 
 
-def _in_slices(labels: Array, walk: _Walk) -> Array:
+def _in_slices(labels: Array, walk: _Walk, most: int) -> Array:
     """Groups are long, and the walk drifts along them, so each is cut across the time."""
     count = len(walk.free)
-    slices = np.arange(count) * int(np.clip(count / _SLICE_NODES, 1, _MOST_SLICES)) // max(count, 1)
+    slices = np.arange(count) * max(min(count // _SLICE_NODES, most), 1) // max(count, 1)
     sliced = np.full(len(labels), -1)
     sliced[walk.free] = np.unique(labels[walk.free] * _MOST_SLICES + slices, return_inverse=True)[1]
     return sliced

@@ -37,7 +37,7 @@ def _norm(space: Space, block: Tall) -> float:
 
 
 def _overlaps(blocks: list[Array], other: Array) -> list[float]:
-    return [np.vdot(block, other) for block in blocks]
+    return [float(np.vdot(block, other)) for block in blocks]
 
 
 def _add(start: Array, blocks: list[Array], factors: Array) -> Array:

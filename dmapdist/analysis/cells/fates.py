@@ -69,7 +69,8 @@ def fates(
         layout, graph, mass = neighbour_graph(session)
         space = layout.space
         nodes = space.map(_on_nodes, graph.rows, mass, session.samples.load(layout, Derived(_coded, states), 2), count)
-        chances = absorption(graph, *(space.map(getitem, nodes, number) for number in range(3)), fitted.tol)
+        mass, node_times, ends = (space.map(getitem, nodes, number) for number in range(3))
+        chances = absorption(graph, mass, node_times, ends, fitted.tol)
         solved = session.samples.store(layout, space.map(_on_rows, graph.rows, chances), count)
         specs = {
             "probability": Spec("chance of reaching this terminal state first", {"fate": count}),
