@@ -102,3 +102,13 @@ def test_filled_fields_keep_their_modes():
 def test_what_cannot_be_done_is_named(source, options, message):
     with pytest.raises(dmapdist.InputError, match=message):
         prepared(source, **options)
+
+
+@pytest.mark.parametrize("rank", [3, 150])
+def test_a_large_fields_components_are_found_in_few_passes(rank, monkeypatch):
+    monkeypatch.setattr("dmapdist.inputs.prepare.moments._MANY_VALUES", 0)
+    random = np.random.default_rng(0)
+    field = random.normal(size=(300, rank)) / np.arange(1, rank + 1) ** 0.5 @ random.normal(size=(rank, 2000))
+    left, sizes, _ = np.linalg.svd(field - field.mean(axis=0), full_matrices=False)
+    found = prepared((280 + field).astype(np.float32), pca=5)
+    np.testing.assert_allclose(abs(found), abs(left[:, :5] * sizes[:5]), atol=0.02 * found.std())
