@@ -24,8 +24,9 @@ CASES = {
     "blocks, limited": (40_000, 20, "f4", 10_000, "--method blocks --epsilon 0.002 --memory-limit 200MB"),
     "landmarks": (40_000, 20, "f4", 10_000, "--method landmarks --epsilon 0.01"),
     "adaptive": (150_000, 50, "f4", 150_000, "--kernel adaptive"),
+    "adaptive, limited": (150_000, 50, "f4", 150_000, "--kernel adaptive --memory-limit 420MB"),
     "delays": (100_000, 10, "f8", 100_000, "--delays 20 --kernel adaptive --time 1"),
-    "wide": (1_500, 30_000, "f4", 100, "--epsilon 30"),
+    "wide": (1_500, 30_000, "f4", 100, "--epsilon 0.02"),
 }
 
 

@@ -1,6 +1,7 @@
 """The memory of a pass over the input, which depends on how that is stored and not on the method."""
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 from dask.utils import format_bytes
@@ -14,7 +15,7 @@ from dmapdist.storage.places import found_in
 
 _COPIES_OF_A_CHUNK = 2.3
 """As stored, as decoded, and the part that was asked for."""
-_COPIES_OF_A_PIECE = 3
+_COPIES_OF_A_PIECE = 2
 _COPIES_OF_A_STEP = 5
 _BYTES_PER_ROW = 100
 """Weights, hashes and the result's columns besides the modes."""
@@ -32,13 +33,12 @@ def require_room_to_read(points: Points, runner: Runner) -> None:
         )
 
 
-def pass_memory(points: Points, runner: Runner, n_modes: int) -> float:
-    """On one worker. For points that are still to be prepared, this is the pass that finds their statistics."""
+def pass_memory(points: Points, runner: Runner, pieces: Sequence[slice] = (), n_modes: int = 0) -> float:
+    """On one worker, for tasks that make the result's rows for these pieces, or else only read a step at a time."""
     threads = runner.threads / runner.workers
     widest = max([points.values, *_stored(points)], key=lambda array: math.prod(array.shape[1:]))
     task = _COPIES_OF_A_STEP * 8 * steps(widest.shape)[0].stop * math.prod(widest.shape[1:])
-    if not points.pending:
-        pieces = points.pieces(runner.threads)
+    if pieces:
         row = _COPIES_OF_A_PIECE * (points.features * points.dtype.itemsize + 8 * n_modes) + _BYTES_PER_ROW
         task, threads = task + pieces[0].stop * row, min(threads, len(pieces))
     return _decoding(points, runner) + threads * task

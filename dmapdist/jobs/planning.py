@@ -49,10 +49,13 @@ def plan_job(job: Job) -> dict[str, Any]:
 
 
 def _peak(surveyed: Fitting, opened: Points, cost: Cost) -> float:
-    """A worker's whole process. The passes over the input come before and after the solve."""
-    runner, n_modes = surveyed.runner, surveyed.settings.n_modes
-    passes = max(pass_memory(points, runner, n_modes) for points in (opened, surveyed.points))
+    """A worker's whole process. The passes add to the solve, since an allocator keeps much of what it has had."""
+    runner = surveyed.runner
+    last = pass_memory(surveyed.points, runner, surveyed.pieces, surveyed.settings.n_modes)
+    first = pass_memory(opened, runner)
     if surveyed.labelled.recipe.reduced:
-        passes += distances_memory(surveyed.points.count, runner)
-    passing = Cost(cost.method, 0, 0, 0, optional_memory=passes, useful_memory=passes)
-    return max(cost.peak(runner), passing.peak(runner)) + (held_memory(opened) if runner.in_process else 0)
+        first += distances_memory(surveyed.points.count, runner)
+    peak = cost.peak(runner) + max(first, last)
+    if not runner.in_process:
+        return min(peak, runner.memory)
+    return peak + held_memory(opened) + cost.scratch * (surveyed.scratch.location.protocol == "memory")

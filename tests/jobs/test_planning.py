@@ -30,7 +30,7 @@ def test_pass_over_a_huge_chunk_stays_within_its_estimate(one_chunk):
         points.resolved(runner.run)
         peak = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
-        estimate = pass_memory(points, runner, 2)
+        estimate = pass_memory(points, runner)
     assert estimate / 2.5 < peak <= estimate
     job = Job(one_chunk, "unused", points={"pca": 2}, settings={"epsilon": 20, "n_modes": 2})
     assert plan_job(job)["memory_bytes"] > 3e8 + peak
