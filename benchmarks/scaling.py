@@ -22,6 +22,7 @@ from distributed import Client
 
 import dmapdist
 from benchmarks.harness import folder, peak_memory, report, sphere, timed, workers
+from benchmarks.landmarks import curved_torus
 
 # Idle bookkeeping would otherwise grow with the wall time, which sharing the cores stretches.
 QUIET = {
@@ -51,7 +52,7 @@ def bench_adaptive() -> None:
 
 
 def bench_landmarks() -> None:
-    """Landmarks on a sphere in 20 dimensions."""
+    """Landmarks on a torus in 24 dimensions, at the automatic ε."""
     _scale_fit(_landmarks, 1e6, "1,16")
 
 
@@ -104,8 +105,7 @@ def _blocks(count: int) -> tuple[np.ndarray, dict]:
 
 
 def _landmarks(count: int) -> tuple[np.ndarray, dict]:
-    turn = np.linalg.qr(np.random.default_rng(0).normal(size=(20, 3)))[0].T
-    return sphere(count) @ turn, {"epsilon": 0.005, "method": "landmarks", "n_modes": 8}
+    return curved_torus(count, 0).astype("f4"), {"kernel": "gaussian", "method": "landmarks"}
 
 
 def _adaptive(count: int) -> tuple[np.ndarray, dict]:

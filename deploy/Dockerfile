@@ -8,8 +8,14 @@ COPY dmapdist /source/dmapdist
 RUN pip install --no-cache-dir "/source[${EXTRAS}]" \
     && useradd --uid 1000 --create-home dmapdist
 
-# numba needs a writable cache, and Dask supplies the threads.
-ENV NUMBA_CACHE_DIR=/tmp/numba OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1
+# Compile now, or every new container would. The cache serves one kind of processor, so it is made for a level that
+# all the hosts reach; on ARM use --build-arg CPU=generic. numba reads it only if it may write there too.
+ARG CPU=x86-64-v3
+ENV NUMBA_CACHE_DIR=/var/cache/numba NUMBA_CPU_NAME=${CPU} NUMBA_CPU_FEATURES=""
+RUN dmapdist compile && chmod -R a+rwX /var/cache/numba
+
+# Dask supplies the threads.
+ENV OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1
 USER 1000
 WORKDIR /home/dmapdist
 CMD ["dmapdist", "--help"]

@@ -6,7 +6,6 @@ filed by input row, so any number of workers can resume. They only ever serve as
 
 import json
 import time
-import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -14,12 +13,12 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from dmapdist.arrays import Array
+from dmapdist.arrays import Array, Rows
 from dmapdist.errors import ConvergenceError, WorkersChanged
 from dmapdist.progress import log
 from dmapdist.runtime.partitioned import Parts
-from dmapdist.runtime.reordering import load_rows
-from dmapdist.runtime.shuffle import Layout, Mailboxes, as_records, fetch_rows, post_rows
+from dmapdist.runtime.reordering import Posted, load_rows, post_rows, record_type
+from dmapdist.runtime.shuffle import Layout, Mailboxes
 from dmapdist.storage.locations import Location
 from dmapdist.storage.scratch import Scratch
 
@@ -139,12 +138,11 @@ class Checkpoints:
 
     def _save_iterate(self, files: Scratch, values: Parts) -> dict[str, Any]:
         assert self.layout
-        space, name = self.layout.space, uuid.uuid4().hex[:12]
-        kind, columns = space.collect(_type_and_columns, values)[0]
-        boxes = Mailboxes(files, name, _record_type(kind, columns))
-        ranges = post_rows(self.layout, boxes, space.map(_records, boxes.dtype, self.layout.rows, values), self._pieces)
-        files.write(f"{name}-ranges", np.array(ranges, _INTEGER))
-        return {"name": name, "type": kind, "columns": columns, "parts": space.count, "piece": self._pieces[0].stop}
+        posted = post_rows(self.layout, files, self._pieces, _checked, self.layout.rows, values)
+        name, row = posted[0].boxes.name, posted[0].boxes.dtype["values"]
+        files.write(f"{name}-ranges", np.array([one.ranges for one in posted], _INTEGER))
+        shape = {"columns": row.shape[0], "parts": self.layout.space.count, "piece": self._pieces[0].stop}
+        return {"name": name, "type": row.base.str, **shape}
 
     def _restore(self) -> None:
         content = (self.location / _MANIFEST).read() if self.location else None
@@ -171,32 +169,27 @@ class Checkpoints:
         assert self.location and self.layout
         files, count, step = Scratch(self.location), self._pieces[-1].stop, entry["piece"]
         pieces = [slice(start, min(start + step, count)) for start in range(0, count, step)]
-        boxes = Mailboxes(files, entry["name"], _record_type(entry["type"], entry["columns"]))
+        boxes = Mailboxes(
+            files, entry["name"], record_type(_checked(np.empty(0), np.empty((0, entry["columns"]), entry["type"])))
+        )
         ranges = files.read(f"{boxes.name}-ranges", _INTEGER, 0, len(pieces) * entry["parts"] * 2)
         ranges = ranges.reshape(len(pieces), entry["parts"], 2)
-        readers: list[Callable[[], Array]] = [partial(_read, boxes, *call) for call in zip(ranges, pieces, strict=True)]
+        readers: list[Callable[[], Array]] = [
+            partial(_read, Posted(boxes, *call)) for call in zip(ranges, pieces, strict=True)
+        ]
         return load_rows(self.layout, self._scratch, pieces, readers, boxes.dtype["values"])
-
-
-def _record_type(kind: str, columns: int) -> np.dtype:
-    return np.dtype([("row", _INTEGER), ("check", np.uint64), ("values", kind, (columns,))])
-
-
-def _type_and_columns(values: Array) -> tuple[str, int]:
-    return values.dtype.str, values.shape[1]
 
 
 def _checksums(rows: Array, values: Array) -> Array:
     return np.ascontiguousarray(values).view(np.uint32).sum(axis=1, dtype=np.uint64) + ~rows.astype(np.uint64)
 
 
-def _records(dtype: np.dtype, rows: Array, values: Array) -> Array:
-    return as_records(dtype, rows, _checksums(rows, values), values)
+def _checked(rows: Array, values: Array) -> Rows:
+    return {"check": _checksums(rows, values), "values": values}
 
 
-def _read(boxes: Mailboxes, ranges: Array, piece: slice) -> Array:
-    records = fetch_rows(boxes, ranges, piece)
-    rows = np.arange(piece.start, piece.stop)
+def _read(posted: Posted) -> Array:
+    records, rows = posted.fetch(), np.arange(posted.piece.start, posted.piece.stop)
     if not np.array_equal(records["check"], _checksums(rows, records["values"])):
         raise _Damaged
     return records["values"]

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from dmapdist.arrays import Array
+from dmapdist.arrays import Array, Rows
 from dmapdist.fit.choice.costs import Cost
 from dmapdist.fit.fitting import Fitting
 from dmapdist.fit.methods.grid_passes import Spreader, spread_input
@@ -15,11 +15,9 @@ from dmapdist.native.tiles.gaussian import Gaussian
 from dmapdist.operators.blocks import build_blocks
 from dmapdist.operators.grid import Grid, Resolution, build_grid
 from dmapdist.progress import stage
-from dmapdist.runtime.shuffle import Mailboxes, as_records, fetch_rows, post_rows
+from dmapdist.runtime.reordering import Posted, post_rows
 from dmapdist.solvers.sinkhorn import normalise
 from dmapdist.solvers.space import InMemory
-
-_RECORD = np.dtype([("row", np.int64), ("log_inverse", np.float64)])
 
 
 def towards_target(fitting: Fitting, epsilon: float, cost: Cost, resolution: Resolution | None) -> Fitting:
@@ -40,17 +38,16 @@ def _by_blocks(fitting: Fitting, epsilon: float, cost: Cost) -> tuple[LogInverse
     space, kernel = layout.space, Gaussian(epsilon, fitting.period, tol / fitting.survey.count / 1e4, tol / 30)
     weights = space.map(normalised, layout.weights, fitting.survey.total_weight)
     scaling = normalise(space, build_blocks(space, layout.tiles, kernel, 0), weights, 1.0, target=0, max_products=2)
-    boxes = Mailboxes(fitting.scratch, "density", _RECORD)
-    ranges = post_rows(layout, boxes, space.map(_records, layout.rows, scaling.u, scaling.v), fitting.pieces)
-    return _fetch, [(boxes, spans) for spans in ranges]
+    posted = post_rows(layout, fitting.scratch, fitting.pieces, _log_inverse, scaling.u, scaling.v)
+    return _fetch, [(one,) for one in posted]
 
 
-def _records(rows: Array, u: Array, v: Array) -> Array:
-    return as_records(_RECORD, rows, np.log(u * v)[:, 0])
+def _log_inverse(u: Array, v: Array) -> Rows:
+    return {"log_inverse": np.log(u * v)[:, 0]}
 
 
-def _fetch(piece: slice, _values: Array, boxes: Mailboxes, ranges: Array) -> Array:
-    return fetch_rows(boxes, ranges, piece)["log_inverse"]
+def _fetch(_piece: slice, _values: Array, posted: Posted) -> Array:
+    return posted.fetch()["log_inverse"]
 
 
 def _by_grid(fitting: Fitting, resolution: Resolution) -> tuple[LogInverseDensity, list[tuple]]:

@@ -8,25 +8,19 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dmapdist.arrays import Array
+from dmapdist.arrays import Array, Rows
 from dmapdist.inputs.points import Points
 from dmapdist.native.periodic import wrap
 from dmapdist.runtime.partitioned import Parts
-from dmapdist.runtime.reordering import load_rows
+from dmapdist.runtime.reordering import Posted, load_rows, post_rows
 from dmapdist.runtime.runner import Runner
-from dmapdist.runtime.shuffle import (
-    Arrange,
-    Layout,
-    Mailboxes,
-    as_records,
-    fetch_rows,
-    plan_splits,
-    post_rows,
-    sort_samples,
-)
+from dmapdist.runtime.shuffle import Arrange, Layout, plan_splits, sort_samples
 from dmapdist.runtime.staging import StagedArray
 from dmapdist.runtime.tables import Stored, Table
 from dmapdist.storage.scratch import Scratch
+
+# About the least that anything takes which needs the samples sorted.
+_SECONDS_PER_SAMPLE = 2e-5
 
 
 class Smoothed(NamedTuple):
@@ -60,6 +54,7 @@ class Samples:
 
     def sort(self, arrange: Arrange | None = None) -> Layout:
         """In compact partitions, by default of ``Tiles``."""
+        self.runner.expect(_SECONDS_PER_SAMPLE * self.points.count)
         splits = plan_splits(wrap(self.guide, self.period), self.guide_counts, self.partitions)
         return sort_samples(
             self.runner, self.scratch.subfolder(uuid.uuid4().hex[:12]), self.points, self.period, splits, arrange
@@ -74,12 +69,16 @@ class Samples:
     def store(self, layout: Layout, block: Parts, width: int = 1) -> Stored:
         """The inverse of ``load``, in scratch space."""
         pieces, name = self.pieces(width), uuid.uuid4().hex[:12]
-        boxes = Mailboxes(self.scratch, f"{name}-posted", np.dtype([("row", "i8"), ("values", "f8", (width,))]))
-        ranges = post_rows(layout, boxes, layout.space.map(as_records, boxes.dtype, layout.rows, block), pieces)
         target = StagedArray(self.scratch, name, (self.points.count, width), np.dtype(np.float64), pieces[0].stop)
-        self.runner.run(_in_row_order, [(target, boxes, *call) for call in zip(ranges, pieces, strict=True)])
+        self.runner.run(
+            _in_row_order, [(target, one) for one in post_rows(layout, self.scratch, pieces, _named, block)]
+        )
         return Stored(target)
 
 
-def _in_row_order(target: StagedArray, boxes: Mailboxes, ranges: Array, piece: slice) -> None:
-    target[piece,] = fetch_rows(boxes, ranges, piece)["values"]
+def _named(block: Array) -> Rows:
+    return {"values": np.asarray(block, np.float64)}
+
+
+def _in_row_order(target: StagedArray, posted: Posted) -> None:
+    target[posted.piece,] = posted.fetch()["values"]

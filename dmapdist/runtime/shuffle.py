@@ -1,6 +1,6 @@
-"""Sort samples into compact partitions, and results back into row order, through scratch files.
+"""Sort samples into compact partitions, through scratch files.
 
-Each direction takes two passes and a number of tasks linear in the data: a writer sorts its rows by
+It takes two passes and a number of tasks linear in the data: a writer sorts its rows by
 destination into one file, and a reader collects its range of every file.
 """
 
@@ -114,28 +114,6 @@ def sort_samples(
     return layout
 
 
-def as_records(dtype: np.dtype, *fields: Array) -> Array:
-    records = np.zeros(len(fields[0]), dtype)
-    for name, values in zip(dtype.names or (), fields, strict=True):
-        records[name] = values
-    return records
-
-
-def post_rows(layout: Layout, boxes: Mailboxes, records: Parts, pieces: list[slice]) -> list[Array]:
-    """Send records, which have a field ``row``, back to the input's pieces. Returns each piece's ranges."""
-    offsets = np.array(
-        layout.space.collect(_post_rows, boxes, layout.space.numbers, records, pieces[0].stop, len(pieces))
-    )
-    return [offsets[:, piece : piece + 2] for piece in range(len(pieces))]
-
-
-def fetch_rows(boxes: Mailboxes, ranges: Array, piece: slice) -> Array:
-    records = boxes.fetch(ranges)
-    order = np.empty(len(records), np.int64)
-    order[records["row"] - piece.start] = np.arange(len(records))
-    return records.take(order)
-
-
 def _route(split: Split | None, points: Array) -> tuple[Array, int]:
     """Each point's leaf, and the number of leaves."""
     leaves = np.zeros(len(points), np.int64)
@@ -163,7 +141,3 @@ def _load_partition(boxes: Mailboxes, ranges: Array, period: Array, arrange: Arr
     del records
     order, tiles = arrange(points, weights) if arrange else sort_into_tiles(wrap(points, period))
     return tiles, rows[order], weights[order, None]
-
-
-def _post_rows(boxes: Mailboxes, number: int, records: Array, piece_rows: int, pieces: int) -> Array:
-    return boxes.post(number, records, records["row"] // piece_rows, pieces)

@@ -12,8 +12,8 @@ from dmapdist.fit.methods.columns import Columns
 from dmapdist.fit.survey import given_weights
 from dmapdist.progress import stage
 from dmapdist.runtime.partitioned import Parts
-from dmapdist.runtime.reordering import load_rows
-from dmapdist.runtime.shuffle import Layout, Mailboxes, as_records, fetch_rows, post_rows
+from dmapdist.runtime.reordering import Posted, load_rows, post_rows
+from dmapdist.runtime.shuffle import Layout
 from dmapdist.solvers.influence import influence, terms_from
 from dmapdist.solvers.markov import Markov
 
@@ -22,13 +22,10 @@ def post_columns(
     fitting: Fitting, layout: Layout, markov: Markov, columns: Parts, extras: Parts | None
 ) -> tuple[list[tuple[Any, ...]], Rows]:
     """The arguments of ``rows_in_order`` for each piece, and what it would give for no rows."""
-    space = layout.space
-    records = space.map(_records, layout.rows, markov.weights, markov.stationary, columns, extras or {})
-    boxes = Mailboxes(fitting.scratch, "rows", space.collect(getattr, records, "dtype")[0])
-    ranges = zip(post_rows(layout, boxes, records, fitting.pieces), fitting.pieces, strict=True)
-    return [(boxes, spans, block_starts(fitting.labelled, piece)) for spans, piece in ranges], _as_rows(
-        np.empty(0, boxes.dtype)
-    )
+    variables = markov.weights, markov.stationary, columns, extras or {}
+    posted = post_rows(layout, fitting.scratch, fitting.pieces, _variables, *variables)
+    empty = _as_rows(np.empty(0, posted[0].boxes.dtype))
+    return [(one, block_starts(fitting.labelled, one.piece)) for one in posted], empty
 
 
 def error_terms(fitting: Fitting, layout: Layout, markov: Markov, vectors: Parts) -> Parts:
@@ -45,9 +42,9 @@ def error_terms(fitting: Fitting, layout: Layout, markov: Markov, vectors: Parts
 
 
 def rows_in_order(
-    piece: slice, _values: Array, _weights: Array, boxes: Mailboxes, ranges: Array, starts: Array
+    piece: slice, _values: Array, _weights: Array, posted: Posted, starts: Array
 ) -> tuple[Rows, Evidence]:
-    records = fetch_rows(boxes, ranges, piece)
+    records = posted.fetch()
     rows = _as_rows(records)
     if "terms" not in (records.dtype.names or ()):
         return rows, Evidence()
@@ -61,16 +58,8 @@ def _as_extras(terms: Array) -> Rows:
     return {"terms": terms.astype(np.float32)}
 
 
-def _records(rows: Array, weights: Array, stationary: Array, columns: Columns, extras: Rows) -> Array:
-    fields = {
-        "row": rows,
-        "weight": weights[:, 0],
-        "stationary": stationary[:, 0],
-        **columns._asdict(),
-        **extras,
-    }
-    dtype = np.dtype([(name, values.dtype, values.shape[1:]) for name, values in fields.items()], align=True)
-    return as_records(dtype, *fields.values())
+def _variables(weights: Array, stationary: Array, columns: Columns, extras: Rows) -> Rows:
+    return {"weight": weights[:, 0], "stationary": stationary[:, 0], **columns._asdict(), **extras}
 
 
 def _as_rows(records: Array) -> Rows:
