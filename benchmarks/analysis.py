@@ -87,7 +87,7 @@ def bench_tiles() -> None:
 
 
 def bench_many_modes() -> None:
-    """500 modes of a million samples on a torus, Zarr to Zarr, then time scales and a forecast from them"""
+    """500 modes of a million samples on a torus, Zarr to Zarr, then time scales and a forecast from 60 of them"""
     steps = np.random.default_rng(0).normal(size=(10**6, 2)) * 0.1**0.5
     walk = np.cumsum(steps, axis=0) % (2 * np.pi)
     with folder() as place, peak_memory() as peaks:
@@ -95,6 +95,7 @@ def bench_many_modes() -> None:
         series = dmapdist.open_points(source, time=0.1)
         seconds, result = fit(series, n_modes=500, epsilon=0.01, period=2 * np.pi, output=place / "fit")
         report(step="fit", seconds=seconds, method=result.method, last_rate=float(result.rate[-1]), peak_gb=peaks.total)
+        result = result.isel(mode=slice(60))
         seconds, times = timed(lambda: dmapdist.timescales(result, 1))
         report(step="timescales", seconds=seconds, found=times.values[:6].round(2), known="2 2 2 2 1 1")
         seconds, found = timed(lambda: dmapdist.forecast(result, np.cos(walk[:, 0]), walk[:1000], 20))
