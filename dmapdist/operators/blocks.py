@@ -5,6 +5,7 @@ and its transpose, and exchanges with the other partition only the rows that the
 """
 
 from dataclasses import dataclass
+from operator import getitem
 from typing import NamedTuple
 
 import numpy as np
@@ -15,7 +16,7 @@ from dmapdist.native.tiles.products import apply_strips, keep_strips
 from dmapdist.native.tiles.strips import Strips, find_strips
 from dmapdist.native.tiles.tiling import TILE, Tiles
 from dmapdist.runtime.partitioned import Partitioned, Parts
-from dmapdist.runtime.runner import Handle
+from dmapdist.runtime.runner import Routes
 
 # A panel copies the points it touches unless they are more than this share of their partition.
 _COPY_SHARE = 0.3
@@ -31,19 +32,6 @@ class Panel(NamedTuple):
     column_points: Array | None
 
 
-class Link(NamedTuple):
-    """A panel as the driver knows it."""
-
-    home: int
-    other: int
-    panel: Handle
-    columns: Handle
-    """The panel's ``columns``, kept on the other partition's worker."""
-    other_tiles: Handle
-    """Needed only by a panel that copied no columns."""
-    halo: int
-
-
 @dataclass(frozen=True)
 class Blocks:
     """Applies G to partitioned blocks of vectors."""
@@ -51,74 +39,73 @@ class Blocks:
     space: Partitioned
     tiles: Parts
     kernel: Gaussian
-    links: list[Link]
+    diagonal: Parts
+    """Each partition's panel with itself."""
+    routes: Routes
+    """From the partition that has a panel's rows to the one that has its columns."""
+    crossing: Parts
+    """Each partition's panels with its destinations."""
+    other_tiles: Parts
+    """Those destinations' tiles, for the panels that copied no columns."""
+    touched: Parts
+    """Each partition's rows that are columns of its sources' panels."""
+    halo_rows: int
+    """That pass between workers."""
     entries: int
     """Computed per product; each serves both halves of the matrix."""
     kept_share: float
 
     def __call__(self, block: Parts) -> Parts:
-        runner, links, parts = self.space.runner, self.links, block.handles
-        crossing = [number for number, link in enumerate(links) if link.home != link.other]
-        others = [links[number].other for number in crossing]
-        sends = [(parts[links[number].other], links[number].columns, self.kernel.dtype) for number in crossing]
-        halos = dict(zip(crossing, runner.map(_send, sends, others), strict=True))
-        calls = [
-            (
-                self.kernel,
-                link.panel,
-                self.tiles.handles[link.home],
-                link.other_tiles,
-                parts[link.home],
-                halos.get(number),
-                # Waiting for its own sends keeps a long task from holding up another worker.
-                [halo for sent, halo in halos.items() if links[sent].other == link.home == link.other],
-            )
-            for number, link in enumerate(links)
-        ]
-        results = runner.map(_apply_panel, calls, [link.home for link in links])
-        returned = runner.map(_reply, [(results[number],) for number in crossing], [links[n].home for n in crossing])
-        own: list[list[Handle]] = [[] for _ in parts]
-        received: list[list[Handle]] = [[] for _ in parts]
-        for link, result in zip(links, results, strict=True):
-            own[link.home].append(result)
-        for number, reply in zip(crossing, returned, strict=True):
-            received[links[number].other].append([links[number].columns, reply])
-        return self.space.map(_add_up, Parts(own), Parts(received))
+        space, kernel = self.space, self.kernel
+        if not any(self.routes.destinations):
+            return space.map(_apply_diagonal, kernel, self.diagonal, self.tiles, block)
+        halos = space.exchange(space.map(_halos, block, self.touched, kernel.dtype), self.routes.back)
+        own = space.map(_apply_diagonal, kernel, self.diagonal, self.tiles, block)
+        crossed = space.map(_apply_crossing, kernel, self.crossing, self.tiles, self.other_tiles, block, halos)
+        replies = space.exchange(space.map(getitem, crossed, 1), self.routes)
+        return space.map(_add_up, own, crossed, self.touched, replies)
 
     def bytes_moved(self, width: int) -> int:
         """Between workers, in one product of ``width`` vectors."""
-        workers = self.space.runner.workers
-        halo = sum(link.halo for link in self.links if (link.home - link.other) % workers)
-        return halo * width * (np.dtype(self.kernel.dtype).itemsize + 8)
+        return self.halo_rows * width * (np.dtype(self.kernel.dtype).itemsize + 8)
 
 
 def build_blocks(space: Partitioned, tiles: Parts, kernel: Gaussian, spare_memory: float) -> Blocks:
     """Find the panels, and keep as many entries as ``spare_memory`` bytes on each worker allow."""
-    runner, handles = space.runner, tiles.handles
+    runner, handles, numbers = space.runner, tiles.handles, range(space.count)
     centres, radii = (np.array(part) for part in zip(*space.collect(_enclosing_ball, tiles), strict=True))
-    # Diagonal panels come first: they are the longest tasks, and sums start from them.
-    pairs = [(p, p) for p in range(space.count)]
-    for p in range(space.count):
+    # Diagonal panels come first, as they take longest.
+    pairs = [(p, p) for p in numbers]
+    for p in numbers:
         apart = np.linalg.norm((centres - centres[p])[:, kernel.period == 0], axis=1) - radii - radii[p]
         pairs += [(p, int(q)) for q in np.flatnonzero(apart <= kernel.reach) if q != p]
-    homes = [p for p, _ in pairs]
-    calls = [(kernel, handles[p], None if p == q else handles[q], p < q) for p, q in pairs]
-    panels = runner.map(_make_panel, calls, homes)
-    sizes = runner.gather(runner.map(_measure, [(panel,) for panel in panels], homes))
+    # Under a handle of their own, so that other workers need not keep their copies.
+    lent, homes = space.map(Tiles._make, tiles).handles, [p for p, _ in pairs]
+    made = runner.map(_make_panel, [(kernel, handles[p], None if p == q else lent[q], p < q) for p, q in pairs], homes)
+    del lent
+    sizes = runner.gather(runner.map(_measure, [(panel,) for panel in made], homes))
 
-    links, load = [], np.zeros(runner.workers)
-    for (p, q), panel, (entries, halo, copied) in zip(pairs, panels, sizes, strict=True):
+    panels, others, load, halo_rows = {}, {}, np.zeros(runner.workers), 0
+    for (p, q), panel, (entries, halo, copied) in zip(pairs, made, sizes, strict=True):
         if entries:
-            (columns,) = runner.map(_columns, [(panel,)], [q]) if p != q else [None]
-            links.append(Link(p, q, panel, columns, None if copied or p == q else handles[q], halo))
+            panels[p, q], others[p, q] = panel, None if copied or p == q else handles[q]
             load[p % runner.workers] += entries
+            halo_rows += halo if (p - q) % runner.workers else 0
     share = 0.0 if _cheap_to_recompute(kernel) else spare_memory / (load.max() * np.dtype(kernel.dtype).itemsize)
     share = min(share, 1.0) if share > 0.05 else 0.0
     if share:
-        keeps = [(kernel, link.panel, handles[link.home], link.other_tiles, share) for link in links]
-        kept = runner.map(_keep, keeps, [link.home for link in links])
-        links = [link._replace(panel=panel) for link, panel in zip(links, kept, strict=True)]
-    return Blocks(space, tiles, kernel, links, int(load.sum()), share)
+        keeps = [(kernel, panel, handles[p], others[p, q], share) for (p, q), panel in panels.items()]
+        panels = dict(zip(panels, runner.map(_keep, keeps, [p for p, _ in panels]), strict=True))
+
+    routes = Routes.of([[p != q and (p, q) in panels for q in numbers] for p in numbers])
+    crossing, other_tiles = (
+        Parts([[table[p, q] for q in routes.destinations[p]] for p in numbers]) for table in (panels, others)
+    )
+    diagonal, crossing = Parts([panels[p, p] for p in numbers]), space.map(list, crossing)
+    touched = space.exchange(space.map(_columns, crossing), routes)
+    return Blocks(
+        space, tiles, kernel, diagonal, routes, crossing, other_tiles, touched, halo_rows, int(load.sum()), share
+    )
 
 
 def _cheap_to_recompute(kernel: Gaussian) -> bool:
@@ -163,8 +150,8 @@ def _measure(panel: Panel) -> tuple[int, int, bool]:
     return strips.lines * TILE, halo, panel.column_points is not None
 
 
-def _columns(panel: Panel) -> Index:
-    return panel.columns
+def _columns(panels: list[Panel]) -> list[Index]:
+    return [panel.columns for panel in panels]
 
 
 def _sides(panel: Panel, own: Tiles, other: Tiles | None) -> tuple[Tiles, Array]:
@@ -175,32 +162,29 @@ def _keep(kernel: Gaussian, panel: Panel, own: Tiles, other: Tiles | None, share
     return panel._replace(strips=keep_strips(kernel, *_sides(panel, own, other), panel.strips, share))
 
 
-def _send(block: Array, columns: Index, dtype: type[np.floating]) -> Array:
-    return block[columns].astype(dtype, copy=False)
+def _halos(block: Array, touched: list[Index], dtype: type[np.floating]) -> list[Array]:
+    return [block[rows].astype(dtype, copy=False) for rows in touched]
 
 
-def _apply_panel(
-    kernel: Gaussian,
-    panel: Panel,
-    own: Tiles,
-    other: Tiles | None,
-    block: Array,
-    halo: Array | None,
-    _sent: list[Array],
-) -> tuple[Index, Array, Array | None]:
-    block = _send(block, panel.rows, kernel.dtype)
-    on_columns = block if halo is None else halo
-    to_rows, to_columns = apply_strips(kernel, *_sides(panel, own, other), panel.strips, block, on_columns)
-    return panel.rows, to_rows, None if halo is None else to_columns
+def _apply_diagonal(kernel: Gaussian, panel: Panel, tiles: Tiles, block: Array) -> Array:
+    block = block.astype(kernel.dtype, copy=False)
+    return apply_strips(kernel, tiles, tiles.points, panel.strips, block, block)[0]
 
 
-def _reply(result: tuple[Index, Array, Array]) -> Array:
-    return result[2]
+def _apply_crossing(
+    kernel: Gaussian, panels: list[Panel], tiles: Tiles, others: list[Tiles | None], block: Array, halos: list[Array]
+) -> tuple[list[tuple[Index, Array]], list[Array]]:
+    """The sums for the partition's own rows, and those for each destination's."""
+    own, replies = [], []
+    for panel, other, halo in zip(panels, others, halos, strict=True):
+        to_rows, to_columns = apply_strips(kernel, *_sides(panel, tiles, other), panel.strips, block[panel.rows], halo)
+        own.append((panel.rows, to_rows))
+        replies.append(to_columns)
+    return own, replies
 
 
-def _add_up(own: list[tuple[Index, Array, Array]], received: list[tuple[Index, Array]]) -> Array:
-    (_, diagonal), *rest = [result[:2] for result in own] + received
-    total = diagonal.copy() if rest else diagonal
-    for rows, values in rest:
+def _add_up(diagonal: Array, crossed: tuple[list, list], touched: list[Index], replies: list[Array]) -> Array:
+    total = diagonal.copy()
+    for rows, values in [*crossed[0], *zip(touched, replies, strict=True)]:
         total[rows] += values
     return total

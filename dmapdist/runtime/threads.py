@@ -13,6 +13,7 @@ from distributed.system import MEMORY_LIMIT
 from dmapdist.native.sharing import lend
 from dmapdist.progress import Stage
 from dmapdist.resources import Resources
+from dmapdist.runtime.allocator import Allocator
 from dmapdist.runtime.runner import Handle, Runner
 
 
@@ -25,6 +26,7 @@ class Threads(Runner):
         self.memory = resources.memory_bytes or MEMORY_LIMIT // 2
         self.ceiling = resources.memory_bytes or MEMORY_LIMIT
         self._pool = ThreadPoolExecutor(self.threads, "dmapdist")
+        self._allocator = Allocator(self.memory)
 
     def map(
         self, function: Callable[..., Any], calls: Sequence[Sequence[Any]], homes: Sequence[int] | None = None
@@ -37,6 +39,7 @@ class Threads(Runner):
     def run(
         self, function: Callable[..., Any], calls: Sequence[Sequence[Any]], stage: Stage | None = None
     ) -> list[Any]:
+        self._allocator.trim_if_due()
         if self.threads == 1 and stage is None:
             return [function(*call) for call in calls]
         if len(calls) <= 1:

@@ -14,8 +14,8 @@ import distributed
 from distributed.comm import Comm, connect
 from distributed.core import Status
 
+from dmapdist.runtime.allocator import reusing_memory
 from dmapdist.runtime.cluster import messages
-from dmapdist.runtime.cluster.allocator import reusing_memory
 from dmapdist.runtime.cluster.messages import COLLECT, FREE, REPORT, RUN, SEND, Failure, Frames, LinkBroken, Round
 from dmapdist.runtime.cluster.store import Store
 from dmapdist.runtime.cluster.team import Team

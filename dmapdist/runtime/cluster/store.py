@@ -11,7 +11,7 @@ from typing import Any
 import distributed
 from distributed.spill import SpillBuffer
 
-from dmapdist.runtime.cluster.allocator import return_free_memory
+from dmapdist.runtime.allocator import return_free_memory
 
 _SECONDS_BETWEEN_CHECKS = 0.02
 
