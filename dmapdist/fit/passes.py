@@ -9,6 +9,7 @@ from dask.utils import format_bytes
 from dmapdist.errors import ResourceError
 from dmapdist.inputs.formats.zarr_stores import StoredArray
 from dmapdist.inputs.points import Points
+from dmapdist.inputs.prepare.moments import tasks_for
 from dmapdist.inputs.views import steps
 from dmapdist.runtime.runner import Runner
 from dmapdist.storage.places import found_in
@@ -17,6 +18,8 @@ _COPIES_OF_A_CHUNK = 2.3
 """As stored, as decoded, and the part that was asked for."""
 _COPIES_OF_A_PIECE = 2
 _COPIES_OF_A_STEP = 5
+_COPIES_OF_MOMENTS, _SPARE_VECTORS = 4, 90
+_WHOLE_COVARIANCE = 1500
 _BYTES_PER_ROW = 100
 """Weights, hashes and the result's columns besides the modes."""
 _BYTES_PER_TEXT = 150
@@ -41,7 +44,7 @@ def pass_memory(points: Points, runner: Runner, pieces: Sequence[slice] = (), n_
     if pieces:
         row = _COPIES_OF_A_PIECE * (points.features * points.dtype.itemsize + 8 * n_modes) + _BYTES_PER_ROW
         task, threads = task + pieces[0].stop * row, min(threads, len(pieces))
-    return _decoding(points, runner) + threads * task
+    return _decoding(points, runner) + threads * task + (_moments(points) if points.pending else 0)
 
 
 def held_memory(points: Points) -> int:
@@ -62,3 +65,10 @@ def _decoding(points: Points, runner: Runner) -> float:
         size = chunk * array.dtype.itemsize
         largest = max(largest, size if size > _TAKEN_IN_TURNS else size * at_once)
     return _COPIES_OF_A_CHUNK * largest
+
+
+def _moments(points: Points) -> float:
+    """Each task returns a covariance or, where that would be too large, its product with a block of vectors."""
+    features = points.features
+    size = 8 * features * (features if features <= _WHOLE_COVARIANCE else 3 * (points.recipe.pca or 0) + _SPARE_VECTORS)
+    return size * (min(tasks_for(size), len(steps(points.values.shape))) + _COPIES_OF_MOMENTS)
