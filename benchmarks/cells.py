@@ -131,7 +131,7 @@ def bench_real() -> None:
         print(f"skipped: {files[0]} or {files[1]} is absent; set DMAPDIST_DATA")
         return
     marrow, worm = map(anndata.read_h5ad, files)
-    for kernel in ("auto", "adaptive", "gaussian"):
+    for kernel in ("adaptive", "gaussian"):
         fit = partial(dmapdist.diffusion_map, kernel=kernel)
         _marrow(fit, marrow)
         _worm(fit, worm)

@@ -13,6 +13,7 @@ from scipy.sparse import csr_array
 from dmapdist.arrays import Array
 from dmapdist.errors import InputError
 from dmapdist.inputs.views import Spool, View, in_steps, is_dask, is_sparse, steps
+from dmapdist.native.counts import check_columns
 
 BLOCK_ROWS = 4096
 _TASKS_AT_ONCE = 64
@@ -45,16 +46,16 @@ class Compressed(View):
         held = slice(int(pointers[0]), int(pointers[-1]))
         data, indices = np.asarray(self.data[held], np.result_type(self.dtype, np.float32)), self.indices[held]
         # Compiled loops trust these.
-        if (
-            not len(data) == len(indices) == held.stop - held.start
-            or (np.diff(pointers) < 0).any()
-            or (len(indices) and not 0 <= indices.min() <= indices.max() < self.shape[1])
-        ):
+        whole = len(data) == len(indices) == held.stop - held.start and (np.diff(pointers) >= 0).all()
+        inside, ascending = (
+            check_columns(pointers - held.start, np.asarray(indices), self.shape[1]) if whole else (0, 0)
+        )
+        if not inside:
             raise InputError(f"Rows {start:,} to {stop:,} of the sparse matrix in {self.name} are corrupt.")
         kind = np.int32 if max(len(data), self.shape[1]) < 2**31 else np.int64
         parts = data, np.asarray(indices, kind), (pointers - held.start).astype(kind)
         block = csr_array(parts, (stop - start, self.shape[1]))
-        if not block.has_canonical_format:
+        if not ascending:
             block = block.copy()
             block.sum_duplicates()
         return block

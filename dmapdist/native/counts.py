@@ -32,6 +32,21 @@ def add_products(block: csr_array, half: Array) -> None:
 
 
 @jit
+def check_columns(pointers: Array, columns: Array, width: int) -> tuple[bool, bool]:
+    """Whether all lie within the width, and whether they ascend within each row."""
+    outside = falls = 0
+    for entry in range(len(columns)):
+        outside += (columns[entry] < 0) | (columns[entry] >= width)
+    for entry in range(len(columns) - 1):
+        falls += columns[entry + 1] <= columns[entry]
+    for row in range(len(pointers) - 1):
+        start = pointers[row]
+        if 0 < start < pointers[row + 1]:
+            falls -= columns[start] <= columns[start - 1]
+    return outside == 0, falls == 0
+
+
+@jit
 def _column_sums(pointers: Array, columns: Array, values: Array, per_total: bool, totals: Array, sums: Array) -> None:
     for row in range(len(totals)):
         start, stop, total = np.uint64(pointers[row]), np.uint64(pointers[row + 1]), 0.0

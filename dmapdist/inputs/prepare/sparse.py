@@ -16,7 +16,7 @@ from dmapdist.native.counts import add_products, column_sums
 _WHOLE_COVARIANCE = 4096
 # From this share of entries on, dense products are quicker.
 _DENSE = 0.25
-_PROJECTED_ROWS = 8 * BLOCK_ROWS
+_TASK_ROWS = 8 * BLOCK_ROWS
 # Of a feature's mean square. A smaller variance is only the rounding of the sums.
 _ROUNDING = 1e-12
 
@@ -33,7 +33,9 @@ def principal_axes(values: Any, mean: Array, scale: Array, count: int, run: Run)
 
     def covariance_times(block: Array | None) -> Array:
         if block is None:
-            scatter = sum(over_blocks(values, run, _scatter, tasks_for(8 * features**2)))
+            tasks = min(tasks_for(8 * features**2), max(samples // _TASK_ROWS, 2))
+            half = sum(over_blocks(values, run, _half_scatter, tasks))
+            scatter = half + half.T - np.diag(half.diagonal())
             return (scatter * scale * scale[:, None] - np.outer(samples * centre, centre)) / (samples - 1)
         scatter = sum(over_blocks(values, run, _scatter_times, tasks_for(block.nbytes), block * scale[:, None]))
         return (scatter * scale[:, None] - np.outer(samples * centre, centre @ block)) / (samples - 1)
@@ -45,7 +47,7 @@ def project(values: Any, recipe: Recipe, run: Run) -> Array:
     """At once and not as a view, because a fit reads its points several times, and they are far smaller."""
     assert recipe.components is not None and recipe.scale is not None
     axes = np.ascontiguousarray(recipe.components * recipe.scale[:, None])
-    tasks, empty = max(values.shape[0] // _PROJECTED_ROWS, 2), np.empty((0, axes.shape[1]), np.float32)
+    tasks, empty = max(values.shape[0] // _TASK_ROWS, 2), np.empty((0, axes.shape[1]), np.float32)
     return spool(over_blocks(values, run, _project, tasks, axes, recipe.offset @ axes)) if values.shape[0] else empty
 
 
@@ -60,7 +62,7 @@ def _power_sums(values: Any, ranges: list[slice]) -> Any:
     return sum(column_sums(block, per_total=False)[1] for block in _blocks(values, ranges))
 
 
-def _scatter(values: Any, ranges: list[slice]) -> Array:
+def _half_scatter(values: Any, ranges: list[slice]) -> Array:
     half = np.zeros((values.shape[1],) * 2)
     for block in _blocks(values, ranges):
         if block.nnz > _DENSE * block.shape[0] * block.shape[1]:
@@ -68,8 +70,7 @@ def _scatter(values: Any, ranges: list[slice]) -> Array:
             half += np.triu(dense.T @ dense)
         else:
             add_products(block, half)
-    half[np.diag_indices_from(half)] /= 2
-    return half + half.T
+    return half
 
 
 def _scatter_times(values: Any, ranges: list[slice], vectors: Array) -> Any:
