@@ -23,6 +23,7 @@ from dmapdist.operators.sparse import build_graph, side_by_side
 from dmapdist.progress import stage
 from dmapdist.runtime.partitioned import Parts
 from dmapdist.runtime.shuffle import Layout
+from dmapdist.runtime.tables import waves
 
 LEAST_RECALL = 0.95
 _PROBES = 384
@@ -134,10 +135,10 @@ def _stored_links(samples: Samples, layout: Layout) -> Parts:
     own_widths, names = (samples.load(layout, samples.stored(name)) for name in ("width", "representative"))
     neighbours = samples.load(layout, table, table.shape[1])
     sides = list(zip(nodes.handles, own_widths.handles, names.handles, strict=True))
-    blocks = [
-        space.runner.map(_links, [(wanted, *own[:2], *other) for other in sides], [p] * space.count)
-        for p, (own, wanted) in enumerate(zip(sides, neighbours.handles, strict=True))
+    calls = [
+        (wanted, *own[:2], *other) for own, wanted in zip(sides, neighbours.handles, strict=True) for other in sides
     ]
+    blocks = waves(space.runner.map(_links, calls, np.arange(space.count).repeat(space.count).tolist()), space.count)
     return space.map(_joined, Parts(blocks), neighbours, space.numbers)
 
 

@@ -48,12 +48,12 @@ def directed_steps(links: csr_array, mass: Array, levels: Array, rows: Array, ke
 def sweep(steps: csr_array, rows: Array, parts: list[Array]) -> Array:
     """Gauss and Seidel's step: in turn, each of these rows of the first part becomes its mean after a step."""
     width, first = parts[0].shape[1], 0
-    values = aligned((steps.shape[1], width + -width % _PANEL))
+    values = aligned((steps.shape[1], width + -width % _PANEL), make=np.empty)
     for part in parts:
-        values[first : first + len(part), :width] = part
+        _pad(part, values[first : first + len(part)])
         first += len(part)
     _sweep(steps.indptr, steps.indices, steps.data, rows, values)
-    return values[: len(parts[0]), :width].copy()
+    return values[: len(parts[0]), :width]
 
 
 @jit
@@ -118,6 +118,13 @@ def _directed_steps(
         for link in range(first, used):
             chances[link] /= total
         new_pointers[number + 1] = used
+
+
+@jit
+def _pad(part: Array, padded: Array) -> None:
+    for row in range(len(part)):
+        for column in range(padded.shape[1]):
+            padded[row, column] = part[row, column] if column < part.shape[1] else 0.0
 
 
 @jit

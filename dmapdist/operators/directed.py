@@ -95,7 +95,7 @@ class _Cycle:
         values = space.map(_corrected, values, self._labels, correction, self._spans)
         for _ in range(_SWEEPS):
             values = space.map(_swept, self._walk, values, halos(values))
-        return values
+        return space.map(np.ascontiguousarray, values)
 
 
 def _levels(graph: Graph, links: Parts, mass: Parts, times: Parts, ends: Parts) -> Parts:
