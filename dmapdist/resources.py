@@ -25,7 +25,7 @@ class Resources:
     priority
         Dask's priority for the job's tasks.
     worker_timeout
-        Seconds to wait when the cluster has no workers.
+        Seconds to wait when the cluster has no workers, or for a frozen worker or scheduler.
     storage_options
         fsspec options for the output and the scratch space.
     """

@@ -15,7 +15,6 @@ from hypothesis import strategies as st
 from reference import box
 
 from dmapdist import Resources, diffusion_map, open_result
-from dmapdist.operators.blocks import Blocks
 from dmapdist.runtime.cluster.crew import Crew
 from dmapdist.runtime.connecting import open_runner
 from dmapdist.runtime.partitioned import Partitioned, Parts
@@ -83,7 +82,9 @@ def test_values_beyond_the_budget_go_to_disk(own_cluster, wait_until_clean):
         parts = space.map(np.full, 500_000, space.numbers, float)
         assert space.collect(np.mean, space.map(np.negative, parts)) == list(range(0, -24, -1))
         assert sum(own_cluster.run(spilled).values()) >= 16
-        del parts
+        moved = runner.map(np.mean, [(part,) for part in parts.handles], range(1, 25))
+        assert runner.gather(moved) == list(range(24))
+        del parts, moved
         space.collect(abs, space.numbers)
         assert not any(own_cluster.run(spilled).values())
     wait_until_clean(own_cluster)
@@ -120,25 +121,28 @@ def test_two_jobs_and_other_tasks_share_the_workers(victims, expected, wait_unti
     wait_until_clean(victims)
 
 
-@pytest.mark.parametrize(("side", "product"), [("sender", 4), ("receiver", 14)])
-def test_worker_killed_during_an_exchange(victims, expected, monkeypatch, side, product, wait_until_clean):
+@pytest.mark.parametrize("seed", range(int(os.environ.get("KILLS", 2))))
+def test_worker_killed_during_an_exchange(victims, expected, monkeypatch, seed, wait_until_clean):
+    """The sender dies as it packs its rows, or the receiver as it unpacks them."""
+
     class Fatal:
         def __reduce__(self):
-            if side == "sender":
+            if seed % 2:
                 signal.raise_signal(signal.SIGKILL)
             return signal.raise_signal, (signal.SIGKILL,)
 
-    products, apply = iter(range(1000)), Blocks.__call__
+    random = np.random.default_rng(seed)
+    fatal, home, count, exchange = random.integers(24), random.integers(2), iter(range(1000)), Partitioned.exchange
 
-    def with_fatal_row(self, block):
-        if next(products) == product:
-            self.space.runner.map(id, [self.space.runner.map(Fatal, [()], [0])], [1])
-        return apply(self, block)
+    def with_fatal_rows(space, letters, routes):
+        if next(count) == fatal:
+            letters = space.map(lambda sent, number: [Fatal()] if number == home else sent, letters, space.numbers)
+        return exchange(space, letters, routes)
 
-    monkeypatch.setattr(Blocks, "__call__", with_fatal_row)
-    result = diffusion_map(POINTS, **SETTINGS, client=victims)
-    assert "resumed_from" in result.attrs
-    assert_same_answer(result, expected)
+    monkeypatch.setattr(Partitioned, "exchange", with_fatal_rows)
+    with at_step("never", print) as lines:
+        assert_same_answer(diffusion_map(POINTS, **SETTINGS, client=victims), expected)
+    assert [line for line in lines if line.startswith("Lost")]
     victims.wait_for_workers(2)
     wait_until_clean(victims)
 

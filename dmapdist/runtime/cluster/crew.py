@@ -23,7 +23,7 @@ from dmapdist.runtime.cluster.team import Team
 from dmapdist.runtime.cluster.watch import Watch
 from dmapdist.runtime.runner import Routes
 
-_GREETING_SECONDS = 5.0
+_GREETING_SECONDS, _PARTING_SECONDS = 5.0, 2.0
 
 
 class Held:
@@ -103,6 +103,19 @@ class Crew:
             with suppress(WorkersChanged):
                 self.gather([])
 
+    def dismiss(self) -> None:
+        """See the members off, so that a cluster which is closed straight after the job has no task running."""
+
+        async def last_round() -> None:
+            ranks = reversed(range(len(self._members)))
+            await self._pass_on([(rank, messages.pack(None)) for rank in ranks])
+            while not all(task.done() for task in self._members):
+                await asyncio.sleep(0.005)
+
+        if self._started and self._watch.present.keys() >= set(self._team.addresses):
+            with suppress(Exception):
+                self._client.sync(last_round, callback_timeout=_PARTING_SECONDS)
+
     def close(self) -> None:
         for task in self._members:
             task.release()
@@ -170,7 +183,10 @@ class Crew:
                 by_rank[rank].append(order)
             # The last ranks pass the orders on, because the first has the calls that cannot be shared out.
             orders = [(rank, messages.pack(by_rank[rank])) for rank in sorted(by_rank, reverse=True)]
-            return await messages.pass_on(orders, messages.FAN_OUT if self._direct else 1, self._ask)
+            return await self._pass_on(orders)
+
+    async def _pass_on(self, orders: Round) -> Round:
+        return await messages.pass_on(orders, messages.FAN_OUT if self._direct else 1, self._ask)
 
     async def _ask(self, rank: int, orders: Round) -> Any:
         address = self._team.addresses[rank]

@@ -25,13 +25,15 @@ _POLL_SECONDS = 0.25
 _TURN_SECONDS = 0.1
 # A task that has not reached its worker by then never will.
 _ARRIVAL_SECONDS = 30.0
+# What waits to be sent cannot be spilled, so calls pause while it is more than this share of the budget.
+_UNSENT_SHARE = 0.05
 
 Key = int | tuple[int, int, int]
 """A handle's, or a letter's: its exchange, source and destination."""
 
 
 def serve(name: str, team: Team, rank: int) -> None:
-    """The task that keeps a member alive, until the client releases it or dies.
+    """The task that keeps a member alive, until the client dismisses it, releases it or dies.
 
     It takes no thread from the worker, and an adaptive cluster does not retire a worker that has such a task.
     """
@@ -42,7 +44,8 @@ def serve(name: str, team: Team, rank: int) -> None:
         worker.handlers[name] = member.handle
         try:
             while task.state in ("executing", "long-running") and worker.status not in (Status.closing, Status.closed):
-                time.sleep(_POLL_SECONDS)
+                if member.dismissed.wait(_POLL_SECONDS):
+                    break
                 member.store.make_room()
         finally:
             del worker.handlers[name]
@@ -79,6 +82,7 @@ class _Job:
 class Member:
     def __init__(self, worker: distributed.Worker, name: str, team: Team, rank: int) -> None:
         self.store = Store(worker, name, team.budgets[rank])
+        self.dismissed = threading.Event()
         self._worker, self._name, self._team, self._rank = worker, name, team, rank
         self._loop: asyncio.AbstractEventLoop = worker.loop.asyncio_loop  # type: ignore[attr-defined]
         self._lock = threading.Condition()
@@ -88,7 +92,7 @@ class Member:
         self._waiting: dict[Key, list[_Job]] = defaultdict(list)
         self._ready: list[_Job] = []
         """A stack, so that a partition goes as far as it can while it is in memory."""
-        self._unfinished = self._turns = self._running = 0
+        self._unfinished = self._turns = self._running = self._unsent_bytes = 0
         self._reports: dict[int, Any] = {}
         self._outboxes: dict[int, deque[tuple[Key, Frames]]] = defaultdict(deque)
         self._broken: str | None = None
@@ -132,7 +136,9 @@ class Member:
         return await getattr(self._worker.rpc(self._team.addresses[rank]), self._name)(orders=orders)
 
     async def _carry_out(self, frames: Frames) -> Frames:
-        orders = messages.unpack(frames)
+        if (orders := messages.unpack(frames)) is None:
+            self.dismissed.set()
+            return frames
         jobs = [_Job(order) for order in orders if order[0] != FREE]
         freed = {order[1] for order in orders if order[0] == FREE}
         freed.update(letter for job in jobs if job.order[0] == COLLECT for letter in job.inputs)
@@ -167,16 +173,19 @@ class Member:
     def _schedule(self, jobs: list[_Job]) -> None:
         """In the client's order, but calls last, since a peer may be waiting for the rest."""
         self._ready += sorted(jobs, key=lambda job: job.order[0] == RUN)[::-1]
-        while not self._broken and self._turns < min(self._worker.state.nthreads, self._running + len(self._ready)):
+        while self._may_work() and self._turns < min(self._worker.state.nthreads, self._running + len(self._ready)):
             self._turns += 1
             self._worker.executor.submit(self._take_turn)
+
+    def _may_work(self) -> bool:
+        return not self._broken and self._unsent_bytes <= _UNSENT_SHARE * self._team.budgets[self._rank]
 
     def _take_turn(self) -> None:
         deadline = time.monotonic() + _TURN_SECONDS
         while True:
             with self._lock:
                 is_over = time.monotonic() > deadline and self._ready and self._ready[-1].order[0] == RUN
-                if self._broken or not self._ready or is_over:
+                if not self._may_work() or not self._ready or is_over:
                     self._turns -= 1
                     return self._schedule([])
                 job = self._ready.pop()
@@ -218,6 +227,7 @@ class Member:
         frames = messages.pack(value)
         with self._lock:
             self._unfinished += 1
+            self._unsent_bytes += sum(map(len, frames))
             self._outboxes[rank].append((key, frames))
             if len(self._outboxes[rank]) == 1:
                 self._loop.call_soon_threadsafe(self._start_sending, rank)
@@ -248,9 +258,11 @@ class Member:
                 with self._lock:
                     values = list(outbox)
                 await self._links[rank].write(messages.on_wire(values))
+                if (stream := getattr(self._links[rank], "stream", None)) and stream.writing():
+                    await stream.write(b"")  # Dask's write only buffers
                 with self._lock:
-                    for _ in values:
-                        outbox.popleft()
+                    self._unsent_bytes -= sum(sum(map(len, outbox.popleft()[1])) for _ in values)
+                    self._schedule([])
                     self._finish(len(values))
                     if not outbox:
                         return

@@ -158,6 +158,8 @@ class Cluster(Runner):
                 waiting = [address for address, answer in self._watch.ask(busy, waiting).items() if answer]
 
     def close(self) -> None:
+        if self._crew:
+            self._crew.dismiss()
         self._release()
         self._demand.withdraw()
 
