@@ -9,7 +9,7 @@ import numpy as np
 from dmapdist.arrays import Array, Rows
 from dmapdist.errors import BandwidthError, DmapError, InputError
 from dmapdist.fit.checkpoints import Checkpoints
-from dmapdist.fit.choice.bandwidth import Profile, choose_epsilon, measure_profile
+from dmapdist.fit.choice.bandwidth import Profile, Width, balanced_width, measure_profile, unbridged_width
 from dmapdist.fit.error_bars import ErrorBars, Summary
 from dmapdist.fit.like.warm_start import WarmStart
 from dmapdist.fit.settings import Settings
@@ -67,9 +67,17 @@ class Fitting:
         )
 
     @property
-    def automatic_epsilon(self) -> float:
-        n_modes, features = self.settings.n_modes, len(self.survey.axes(0))
-        return self.survey.once("epsilon", lambda: choose_epsilon(self.profile, n_modes, features))
+    def balanced_epsilon(self) -> float:
+        return self._balanced()[0]
+
+    @property
+    def width(self) -> Width:
+        """The automatic one."""
+        rows = self.survey.sample.rows if self.labelled.timeline else None
+        return self.survey.once("width", lambda: unbridged_width(self.profile, *self._balanced(), rows))
+
+    def _balanced(self) -> tuple[float, float]:
+        return self.survey.once("balanced", lambda: balanced_width(self.profile, self.settings.n_modes))
 
     def samples(self, partitions: int) -> Samples:
         sample, pieces = self.survey.sample, self.pieces
@@ -77,7 +85,7 @@ class Fitting:
         return Samples(*shared, partitions, sample.points, sample.counts, lambda _width: pieces)
 
     def too_narrow(self, epsilon: float, evidence: str) -> BandwidthError:
-        suggested = max(self.automatic_epsilon, 3 * epsilon)
+        suggested = max(self.balanced_epsilon, 3 * epsilon)
         message = (
             f"epsilon={epsilon:.3g} is too small for this data: {evidence}. Try epsilon={suggested:.2g}, or 'auto'."
         )
@@ -91,7 +99,7 @@ class Fitting:
         lost = f"the eigenvalue of mode {usable + 1} is below {SMALLEST_EIGENVALUE:g}, so it has no rate"
         if epsilon is None:
             raise InputError(f"There are too few samples for {self.settings.n_modes} modes: {lost}. Ask for {usable}.")
-        suggested = min(self.automatic_epsilon, epsilon / 4)
+        suggested = min(self.balanced_epsilon, epsilon / 4)
         raise BandwidthError(
             f"epsilon={epsilon:.3g} is too large for {self.settings.n_modes} modes: {lost}. "
             f"{f'Ask for at most {usable} modes, or try' if usable else 'Try'} epsilon={suggested:.2g}.",

@@ -151,9 +151,9 @@ def survey_points(runner: Runner, points: Points, n_modes: int, rider: Rider | N
             f"n_modes={n_modes} needs more than {n_modes} distinct samples with weight, "
             f"and there are {len(sample.rows)}."
         )
-    # A projection orders the sample in a way that, unlike the hash, survives a change of units.
-    generator = np.random.default_rng(0)
-    order = np.argsort(sample.points @ generator.normal(size=points.features), kind="stable")
+    # The distance from the mean orders the sample in a way that, unlike the hash, survives a change of units or axes.
+    centred = sample.points - sample.points.mean(axis=0)
+    order = np.argsort(np.einsum("ij,ij->i", centred, centred), kind="stable")
     return Survey(
         points.count,
         weighted_count,
@@ -163,7 +163,7 @@ def survey_points(runner: Runner, points: Points, n_modes: int, rider: Rider | N
         np.max([piece.high for piece in pieces], axis=0),
         [piece for run in runs for piece in run],
         [piece.fingerprint for piece in pieces],
-        sample._replace(weights=sample.weights / total).take(generator.permutation(order)),
+        sample._replace(weights=sample.weights / total).take(np.random.default_rng(0).permutation(order)),
         share,
         min(piece.least_weight for piece in pieces) / total < 2 * _NEGLIGIBLE_SHARE,
         max(piece.largest_weight for piece in pieces) / total,

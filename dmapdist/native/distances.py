@@ -6,7 +6,7 @@ from scipy.spatial.distance import cdist
 from dmapdist.arrays import Array
 
 BINS_PER_OCTAVE = 4
-_FEATURES_FOR_PRODUCTS = 64
+FEATURES_FOR_PRODUCTS = 64
 
 
 def squared_distances(probes: Array, points: Array, period: Array) -> Array:
@@ -20,7 +20,7 @@ def squared_distances(probes: Array, points: Array, period: Array) -> Array:
 
 
 def _open_distances(probes: Array, points: Array) -> Array:
-    if probes.shape[1] < _FEATURES_FOR_PRODUCTS or not (len(probes) and len(points)):
+    if probes.shape[1] < FEATURES_FOR_PRODUCTS or not (len(probes) and len(points)):
         return cdist(probes, points, "sqeuclidean")
     origin = np.median(probes[:15], axis=0)
     left, right = probes - origin, points - origin
@@ -37,7 +37,7 @@ def distance_histograms(
 ) -> tuple[Array, Array]:
     """Logarithmic histograms of non-zero squared distances: ``shares[0]`` per probe, ``shares[1]`` summed."""
     per_probe, summed = np.zeros((len(probes), bins + 1)), np.zeros(bins + 1)
-    step = 16 if points.shape[1] < _FEATURES_FOR_PRODUCTS else 256
+    step = 16 if points.shape[1] < FEATURES_FOR_PRODUCTS else 256
     for start in range(0, len(probes), step):
         squared = squared_distances(probes[start : start + step], points, period)
         with np.errstate(divide="ignore", over="ignore"):

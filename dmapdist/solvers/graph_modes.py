@@ -25,8 +25,11 @@ class GraphModes(NamedTuple):
     """Of diag(π)(I − P + σ), with σ a small part of the largest gap."""
 
 
-def graph_modes(flows: csr_array, n_modes: int) -> GraphModes:
-    """For the chain whose symmetric flows π_i P_ij are given, up to a factor."""
+def graph_modes(flows: csr_array, n_modes: int, error: float = 0.4) -> GraphModes:
+    """For the chain whose symmetric flows π_i P_ij are given, up to a factor.
+
+    ``error`` is the share of the largest gap by which any may be off.
+    """
     stationary = flows.sum(axis=1)
     flows, stationary = without_diagonal(flows / stationary.sum()), stationary / stationary.sum()
     root = np.sqrt(stationary)[:, None]
@@ -41,11 +44,13 @@ def graph_modes(flows: csr_array, n_modes: int) -> GraphModes:
     noise = np.random.default_rng(0).normal(size=(len(root), block_width(n_modes)))
     start = precondition(noise - root * (root.T @ noise))
     problem = Eigenproblem(InMemory(), partial(multiply, matrix), root, precondition)
-    modes = lowest_modes(problem, n_modes, _rough_targets, max_products=200, seed=0, start=start, basis_blocks=3)
+    modes = lowest_modes(
+        problem, n_modes, partial(_rough_targets, error), max_products=200, seed=0, start=start, basis_blocks=3
+    )
     inverse = build_multigrid(flows, max(0.05 * modes.gaps.max(), 1e-9) * stationary)
     return GraphModes(modes.gaps, modes.vectors / root, stationary[:, None], inverse)
 
 
-def _rough_targets(gaps: Array) -> Targets:
-    allowed = np.full(len(gaps), max(0.4 * min(gaps.max(), 1 - gaps.max()), 1e-8))
+def _rough_targets(error: float, gaps: Array) -> Targets:
+    allowed = np.full(len(gaps), max(error * min(gaps.max(), 1 - gaps.max()), 1e-8))
     return Targets(allowed, allowed)

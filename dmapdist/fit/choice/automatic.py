@@ -18,6 +18,9 @@ _HEAVY_TAIL, _FEW_STRAYS = 0.005, 20
 _FAIR_SECONDS, _FAIR_MULTIPLE = 10.0, 5.0
 # A grid lives on one worker, so it must not be much larger than the adaptive kernel's solve.
 _FAIR_BYTES, _FAIR_BYTES_PER_SAMPLE = 4e9, 500
+_ALWAYS_BRIDGES = "every width that connects the samples also bridges what their neighbours keep apart"
+# Where the gaps are hardly wider than the spacing of the samples, the usual number of neighbours spans them too.
+_NEIGHBOURS_NEAR_A_BRIDGE = 8
 
 
 @dataclass(frozen=True)
@@ -59,13 +62,13 @@ def choose_operator(fitting: Fitting) -> Choice:
     if kernel.leaves_choice:
         reason = "the settings call for a fixed width"
         if may_change_kernel(fitting):
-            if objection := _objection_to_gaussian(fitting, fitting.automatic_epsilon):
-                return Choice(AdaptiveKernel(metric=kernel.metric), objection)
+            if objection := _objection_to_gaussian(fitting):
+                neighbors = _NEIGHBOURS_NEAR_A_BRIDGE if objection is _ALWAYS_BRIDGES else AdaptiveKernel.neighbors
+                return Choice(AdaptiveKernel(neighbors, metric=kernel.metric), objection)
             reason = "one width connects the samples at a fair cost"
         kernel = GaussianKernel(metric=kernel.metric)
     if settings.epsilon == "auto":
-        epsilon = fitting.automatic_epsilon * kernel.epsilon_share
-        why = f"balances bias against noise in {fitting.profile.dimension(epsilon):.1f} dimensions"
+        epsilon, why = fitting.width.epsilon * kernel.epsilon_share, fitting.width.reason
     else:
         epsilon, why = _checked_epsilon(fitting, float(settings.epsilon)), "requested"
     return Choice(kernel.completed(lambda: fitting.profile.dimension(epsilon)), reason, epsilon, why)
@@ -86,7 +89,8 @@ def choose_again(fitting: Fitting, choice: Choice, error: Unaffordable | Bandwid
     return replace(choice, epsilon=error.suggested, epsilon_reason=evidence)
 
 
-def _objection_to_gaussian(fitting: Fitting, epsilon: float) -> str | None:
+def _objection_to_gaussian(fitting: Fitting) -> str | None:
+    epsilon = fitting.balanced_epsilon
     if leaves_bulk_apart(fitting.profile, epsilon):
         return "the density varies too much for one width to connect the samples"
     if (dimension := fitting.profile.dimension(epsilon)) > _MOST_GAUSSIAN_DIMENSIONS:
@@ -94,7 +98,9 @@ def _objection_to_gaussian(fitting: Fitting, epsilon: float) -> str | None:
     lonely = lonely_share(fitting.profile, epsilon)
     if lonely > max(_HEAVY_TAIL, _FEW_STRAYS / fitting.profile.distinct_count):
         return f"heavy tails leave {lonely:.1%} of the samples without a neighbour at one width"
-    if (gaussian := gaussian_work(fitting, epsilon)) > fair_work(fitting):
+    if fitting.width.always_bridges:
+        return _ALWAYS_BRIDGES
+    if (gaussian := gaussian_work(fitting, fitting.width.epsilon)) > fair_work(fitting):
         return f"a fixed width would cost about {gaussian / costs.adaptive_work(fitting):.0f} times as much"
     return None
 

@@ -2,11 +2,13 @@
 
 import math
 from dataclasses import dataclass
+from functools import cache
+from typing import NamedTuple
 
 import numpy as np
 
 from dmapdist.arrays import Array
-from dmapdist.fit.choice.folds import first_fold
+from dmapdist.fit.choice import bridges
 from dmapdist.fit.survey import Survey
 from dmapdist.native.distances import BINS_PER_OCTAVE, distance_histograms, squared_distances
 from dmapdist.native.periodic import wrap
@@ -16,8 +18,30 @@ _OCTAVES = np.arange(-70 * BINS_PER_OCTAVE, 30 * BINS_PER_OCTAVE) / BINS_PER_OCT
 _SPARSE_SHARE, _FEW_NEIGHBOURS = 0.02, 0.5
 _MOST_WIDENING = 4
 _TAIL_PROBES = 4096
-# How far ε stays below a fold, as long as the typical sample keeps this many neighbours.
-_FOLD_MARGIN, _NEIGHBOURS_WITHIN_A_FOLD = 5.0, 5
+# A direction counts as a feature if the samples' spread along it is this share of √ε.
+_SEEN_SPREAD, _SPREAD_ROWS = 0.03, 64
+# No width is taken at which the typical sample has fewer neighbours, in all the data or in the subsample.
+_FEWEST_NEIGHBOURS, _FEWEST_IN_SUBSAMPLE = 5, 2
+_SUBSAMPLE_SHARE, _SUBSAMPLE_SIZES = 0.1, (2000, 4096)
+# A trial mode is bridged where its rate is this many times its least. The width is then narrowed to the second.
+_BRIDGED, _UNBRIDGED = 1.4, 1.15
+# The modes fit the subsample's chance gaps too, which lowers their rates by about this over its neighbour count.
+_DOUBT = 2
+# On a curve one chance gap cuts the chain, so a collapse must be this much deeper, and seen by this many probes.
+_CURVE_DIMENSION, _DOUBT_ON_A_CURVE, _WITNESSES = 1.4, 3, 11
+# Rates below this share of a smooth mode's are as good as zero.
+_NEGLIGIBLE_RATE = 0.01
+# No width serves if even the narrowest gives the slowest mode this gap, and this many times its gap in the graph.
+# Less is asked where narrowing has changed nothing.
+_LEAKY_GAP, _LEAKY_RATIO = 0.05, 7
+_LEAKY_IF_NARROWING_HELPS = 2
+
+
+class Width(NamedTuple):
+    epsilon: float
+    reason: str
+    always_bridges: bool = False
+    """Every width that connects the samples also joins what their neighbours keep apart."""
 
 
 @dataclass(frozen=True)
@@ -82,12 +106,12 @@ def measure_profile(survey: Survey, period: Array, for_epsilon: bool) -> Profile
     )
 
 
-def choose_epsilon(profile: Profile, n_modes: int, features: int) -> float:
+def balanced_width(profile: Profile, n_modes: int) -> tuple[float, float]:
     """The ε at which a typical sample has about 1.3 × 2^(d−1) × M^(2/(2+d)) neighbours.
 
     The power balances a bias of order ε against the error from a finite number of neighbours, for the
     dimension d seen at that ε. The constants come from sweeps on known spectra (``benchmarks/defaults.py``).
-    It is narrowed where it would bridge a fold.
+    Also returns the narrowest ε that connects the samples.
     """
     ladder = 2 ** np.arange(np.log2(profile.squared[0]) - 5, np.log2(profile.squared[-1]) + 2, 1 / 4)
     exponents = profile.squared[:, None] / (2 * ladder)
@@ -99,6 +123,9 @@ def choose_epsilon(profile: Profile, n_modes: int, features: int) -> float:
     cluster = shares[level.argmax()] if level.any() else 1.0
     count, d = cluster * profile.effective_count, np.clip(dimensions, 1, 4)
     # Data that fills its space has no curvature, and so less bias.
+    some = profile.points[:_SPREAD_ROWS]
+    spreads = np.linalg.svd(some - some.mean(axis=0), compute_uv=False) / np.sqrt(len(some))
+    features = np.maximum((spreads[:, None] > _SEEN_SPREAD * np.sqrt(ladder)).sum(axis=0), 1)
     flatness = 1 + 1.2 * np.clip((dimensions - features + 0.7) / 0.4, 0, 1)
     wanted = cluster * np.minimum(flatness * 1.3 * 2 ** (d - 1) * count ** (-d / (2 + d)), 0.25)
     # By Weyl's law about 2/share modes have μ above 0.1. And the typical sample needs a neighbour or two.
@@ -106,13 +133,44 @@ def choose_epsilon(profile: Profile, n_modes: int, features: int) -> float:
     balanced = _crossing(ladder, shares / wanted)
     connected = _crossing(ladder, np.quantile(sums, _SPARSE_SHARE, axis=0) * profile.distinct_count / _FEW_NEIGHBOURS)
     epsilon = float(np.clip(connected, balanced, _MOST_WIDENING * balanced))
-    narrowest = max(1.5 * connected, _crossing(ladder, shares * profile.effective_count / _NEIGHBOURS_WITHIN_A_FOLD))
-    if narrowest >= epsilon:
-        return epsilon
-    # With fewer neighbours, a sheet may be only a trajectory's next few frames.
-    usable = (shares * len(profile.points) >= 3) & (shares * profile.effective_count * dimensions >= 24)
-    fold = first_fold(profile.points, profile.period, ladder, dimensions, usable & (ladder < _FOLD_MARGIN * epsilon))
-    return min(epsilon, max(fold / _FOLD_MARGIN, narrowest))
+    return epsilon, max(connected, _crossing(ladder, shares * profile.effective_count / _FEWEST_NEIGHBOURS))
+
+
+def unbridged_width(profile: Profile, balanced: float, narrowest: float, rows: Array | None) -> Width:
+    """The widest ε between these two that bridges nothing, by the evidence of ``bridges.py``."""
+    plain = Width(balanced, f"balances bias against noise in {profile.dimension(balanced):.1f} dimensions")
+    points = profile.points[: int(np.clip(_SUBSAMPLE_SHARE * profile.distinct_count, *_SUBSAMPLE_SIZES))]
+    ladder = balanced * 2 ** -np.arange(0, 16, 0.5)
+    seen = len(points) * np.median(profile.mass @ np.exp(-profile.squared[:, None] / (2 * ladder)), axis=0)
+    ladder = ladder[(seen >= _FEWEST_IN_SUBSAMPLE) & (ladder >= min(narrowest, balanced))]
+    rows = None if rows is None else rows[: len(points)]
+    if not len(ladder) or not (modes := bridges.find_trial_modes(points, profile.period, balanced, rows)):
+        return plain
+    measured = cache(lambda rung: modes.gaussian_gaps(ladder[rung] / balanced))
+    dimensions, every = np.array([profile.dimension(epsilon) for epsilon in ladder]), list(range(len(ladder)))
+    on_curve = dimensions[:, None] < _CURVE_DIMENSION
+    smooth_gap = max(measured(0)[0][-1], min(profile.last_gap(balanced, bridges.MODES), 1))
+    floor = _NEGLIGIBLE_RATE * smooth_gap / balanced
+
+    def excesses(rungs: list[int], sceptical: bool = False) -> Array:
+        """At each rung, the most by which a mode's rate exceeds its least."""
+        gaps, witnesses = np.array([measured(rung) for rung in rungs]).transpose(1, 0, 2)
+        rates = gaps / ladder[rungs, None]
+        believed = rates * (1 + _DOUBT / seen[rungs, None])
+        if sceptical:
+            believed *= np.where(on_curve[rungs], _DOUBT_ON_A_CURVE, 1)
+            believed[np.logical_or.accumulate(on_curve[rungs] & (witnesses < _WITNESSES))] = np.inf
+        return ((rates + floor) / (believed.min(axis=0) + floor)).max(axis=1)
+
+    wider = (seen[every[-1]] / bridges.NEIGHBOURS) ** (2 / max(dimensions[-1], 1))
+    leak = 0.0 if on_curve[-1] else measured(every[-1])[0][0] / max(_LEAKY_GAP, _LEAKY_RATIO * wider * modes.gaps[0])
+    # Two octaves apart at first: most data has no bridge, and needs no more.
+    if excesses([*every[::4], every[-1]])[0] <= _BRIDGED or excesses(every, sceptical=True)[0] <= _BRIDGED:
+        return plain._replace(always_bridges=bool(leak > 1))
+    found = excesses(every)
+    chosen = float(ladder[np.argmax(found <= _UNBRIDGED * max(found.min(), 1))])
+    reason = f"a width of {balanced:.3g} would bridge what the samples' neighbours keep apart"
+    return Width(chosen, reason, bool(leak > _LEAKY_IF_NARROWING_HELPS))
 
 
 def leaves_bulk_apart(profile: Profile, epsilon: float) -> bool:
