@@ -27,8 +27,8 @@ _SUBSAMPLE_SHARE, _SUBSAMPLE_SIZES = 0.1, (2000, 4096)
 _BRIDGED, _UNBRIDGED = 1.4, 1.15
 # The modes fit the subsample's chance gaps too, which lowers their rates by about this over its neighbour count.
 _DOUBT = 2
-# On a curve one chance gap cuts the chain, so a collapse must be this much deeper, and seen by this many probes.
-_CURVE_DIMENSION, _DOUBT_ON_A_CURVE, _WITNESSES = 1.4, 3, 11
+# On a curve one chance gap cuts the chain, so a collapse must be this much deeper, and seen by this share of samples.
+_CURVE_DIMENSION, _DOUBT_ON_A_CURVE, _WITNESSES = 1.4, 3, 0.04
 # Rates below this share of a smooth mode's are as good as zero.
 _NEGLIGIBLE_RATE = 0.01
 # No width serves if even the narrowest gives the slowest mode this gap, and this many times its gap in the graph.

@@ -38,7 +38,7 @@ class TrialModes:
     def gaussian_gaps(self, epsilon: float) -> tuple[Array, Array]:
         """Half of each mode's mean squared change in a step, among the steps that lead to another sample.
 
-        Also returns the effective number of probes at which each mode changes.
+        Also returns the effective share of the probes at which each mode changes.
         """
         entries = np.exp(self.squared * np.float32(-0.5 / epsilon))
         sums = entries @ np.hstack([np.ones_like(self.vectors[:, :1]), self.vectors, self.vectors**2])
@@ -46,7 +46,7 @@ class TrialModes:
         own = self.vectors[: len(sums)]
         changes = (second - 2 * own * first + own**2 * moving).clip(0)
         totals = changes.sum(axis=0) + 1e-30
-        return totals / max(2 * moving.sum(), 1e-30), 1 / (((changes / totals) ** 2).sum(axis=0) + 1e-30)
+        return totals / max(2 * moving.sum(), 1e-30), 1 / (len(sums) * ((changes / totals) ** 2).sum(axis=0) + 1e-30)
 
 
 def find_trial_modes(points: Array, period: Array, unit: float, rows: Array | None) -> TrialModes | None:
