@@ -18,8 +18,14 @@ _SAMPLED_TERMS = 2**15
 # A mode's mean over a batch has about the variance 2τ / length. Batches grow until it is this small; failing
 # that, this small is accepted.
 _WELL_MIXED, _MIXED = 0.04, 0.25
-# First-order theory holds for a rate this many of its errors away from its neighbours.
+# Rates within this many errors of one another may be one multiple rate, split by chance.
 _SEPARATION = 5.0
+# A mode that lives in the tails depends on excursions so rare that the run may hold none, and its terms then show
+# no sign of them. So the error allows for this many more like the furthest seen (``benchmarks/quality.py``).
+_UNSEEN_EXCURSIONS = 3.2
+# In a series, an excursion lasts about this share of the rows over which the mode is correlated.
+_EXCURSION_SHARE = 0.2
+_ZERO_GAP = 1e-11
 
 
 class Summary(NamedTuple):
@@ -29,6 +35,10 @@ class Summary(NamedTuple):
     starts: Array
     sums: Array
     """(block, 1 + 2 × mode): of π, of π φ, and of the terms."""
+    peak: Array
+    """The largest π φ²."""
+    squares: Array
+    """The sum of (π φ)², which is the variance of the mode's mean if rows are independent."""
 
 
 def block_starts(points: Points, piece: slice) -> Array:
@@ -44,14 +54,15 @@ def summarise(
 ) -> Summary:
     """``terms`` gives those of some of the piece's rows."""
     count, modes = vectors.shape
+    rows = slice(0, None, max(count // _SAMPLED_TERMS, 1))
+    masses = stationary[rows, None] * vectors[rows]
+    tails = (masses * vectors[rows]).max(axis=0), np.square(masses).sum(axis=0) * count / len(masses)
     if not _correlated(stationary, vectors):
-        rows = slice(0, None, max(count // _SAMPLED_TERMS, 1))
-        some = terms(rows)
-        return Summary(np.square(some).sum(axis=0) * count / len(some), starts[:0], np.zeros((0, 1 + 2 * modes)))
+        variance = np.square(terms(rows)).sum(axis=0) * count / len(masses)
+        return Summary(variance, starts[:0], np.zeros((0, 1 + 2 * modes)), *tails)
     columns = (stationary[:, None], stationary[:, None] * vectors, terms(slice(None)))
-    return Summary(
-        np.zeros(modes), piece.start + starts, np.hstack([np.add.reduceat(part, starts) for part in columns])
-    )
+    sums = np.hstack([np.add.reduceat(part, starts) for part in columns])
+    return Summary(np.zeros(modes), piece.start + starts, sums, *tails)
 
 
 @dataclass(frozen=True)
@@ -62,21 +73,24 @@ class ErrorBars:
     next_gap: float
 
     def __call__(self, summaries: list[Summary]) -> Array:
-        variances, starts, sums = zip(*summaries, strict=True)
-        errors = np.sqrt(np.sum(variances, axis=0) + self._batch_variance(np.concatenate(starts), np.concatenate(sums)))
-        steps = np.diff(-np.log1p(-np.minimum([0, *self.gaps, self.next_gap], 1 - 1e-16)))
-        # The constant mode does not mix with the first, but a rate of 0 has no first-order error either.
-        below = np.append(steps[0] * _SEPARATION if self.gaps[0] > 1e-11 else 0, steps[1:-1])
-        mixed_with = np.maximum(errors, np.append(errors[1:], 0)), np.maximum(errors, np.append(0, errors[:-1]))
-        simple = (steps[1:] > _SEPARATION * mixed_with[0]) & (below > _SEPARATION * mixed_with[1])
-        return np.where(simple & (self.gaps > 1e-11), errors / self.epsilon, np.nan)
+        variances, starts, sums, peaks, squares = zip(*summaries, strict=True)
+        of_terms, of_means = self._batch_variances(np.concatenate(starts), np.concatenate(sums))
+        rates = -np.log1p(-np.minimum([*self.gaps, self.next_gap], 1 - 1e-16))
+        rows_per_excursion = np.maximum(_EXCURSION_SHARE * of_means / np.sum(squares, axis=0), 1)
+        unseen = _UNSEEN_EXCURSIONS * rates[:-1] * np.minimum(np.max(peaks, axis=0) * rows_per_excursion, 1)
+        seen = np.sqrt(np.sum(variances, axis=0) + of_terms)
+        # Each rate of a multiple one also takes on the noise that couples it to the others.
+        close = np.abs(rates[:-1, None] - rates) <= _SEPARATION * np.minimum.outer(seen, [*seen, seen[-1]])
+        errors = np.sqrt(seen**2 * close.sum(axis=1) + unseen**2)
+        return np.where(self.gaps > _ZERO_GAP, errors / self.epsilon, np.nan)
 
-    def _batch_variance(self, starts: Array, sums: Array) -> Array | float:
+    def _batch_variances(self, starts: Array, sums: Array) -> Array:
+        """Of the terms' sum, and of each mode's mean."""
         if not len(starts):
-            return 0.0
+            return np.zeros(2)
         edges = self.points.timeline.edges if self.points.timeline else np.array([0, self.points.count])
         segments = np.searchsorted(edges, starts, "right") - 1
-        length, variance = _block_rows(self.points), np.nan
+        length, variance = _block_rows(self.points), np.full(2, np.nan)
         while True:
             within = (starts - edges[segments]) // length
             firsts = np.flatnonzero(np.diff(segments, prepend=-1) | np.diff(within, prepend=-1))
@@ -86,11 +100,12 @@ class ErrorBars:
             if batches < _FEWEST_BATCHES - 1:
                 return variance
             spread = np.square(terms - shares[:, None] * terms.sum(axis=0)).sum(axis=0) * batches / (batches - 1)
-            mixing = float((np.square(modes).sum(axis=0) / np.square(mass).sum()).max())
+            found = np.array([spread, np.square(modes).sum(axis=0)])
+            mixing = float(found[1].max() / np.square(mass).sum())
             # Whole trajectories are independent of one another.
             if mixing <= _WELL_MIXED or not within.any():
-                return spread
-            length, variance = 2 * length, spread if mixing <= _MIXED else np.nan
+                return found
+            length, variance = 2 * length, found if mixing <= _MIXED else np.full(2, np.nan)
 
 
 def _block_rows(points: Points) -> int:
