@@ -43,9 +43,13 @@ class BypassedFactor(NamedTuple):
         return self.lift(self.plain.weighted_gram(diagonal, self.lower(lifted)))
 
     def precondition(self, on_sites: Product) -> Product:
-        """From a preconditioner on the plain sites. The strays' own need none."""
-        count = self.rows.shape[1]
-        return lambda residual: np.vstack([on_sites(np.ascontiguousarray(residual[:count])), residual[count:]])
+        """From a preconditioner on the plain sites. What that adds is smooth, and must be so on the strays too."""
+
+        def correct(residual: Array) -> Array:
+            lowered = self.lower(residual)
+            return residual + self.lift(on_sites(lowered) - lowered)
+
+        return correct
 
 
 def bypass_on_grid(grid: Grid, factor: Factor, kept: Array, points: Array, mass: Array) -> BypassedFactor:
