@@ -28,7 +28,9 @@ _WEAKEST_STEP = 1e-7
 _LARGEST_GROUP, _GROUPS = 16, 500
 _SLICE_NODES, _MOST_SLICES, _SLICED_GROUPS = 1000, 60, 20_000
 _SWEEPS = 2
-_STEPS_BEFORE_RESTART, _MOST_RESTARTS = 20, 100
+# Each step before a restart keeps a copy of all the chances.
+_FEWEST_STEPS, _MOST_STEPS, _MEMORY_SHARE = 5, 20, 0.25
+_MOST_CYCLES = 2000
 
 
 class _Walk(NamedTuple):
@@ -52,9 +54,10 @@ def absorption(graph: Graph, mass: Parts, times: Parts, ends: Parts, tol: float)
         walk = space.map(_walk, links, mass, with_halo(graph, levels), ends)
         del links
         cycle = _Cycle(graph, walk)
-    values = ends
+    values, room = ends, space.runner.memory * space.runner.workers * _MEMORY_SHARE
+    steps = int(np.clip(room / sum(space.collect(getattr, ends, "nbytes")), _FEWEST_STEPS, _MOST_STEPS))
     with stage("solve") as progress:
-        for restart in range(_MOST_RESTARTS):
+        for restart in range(_MOST_CYCLES // steps):
             stepped = cycle(values)
             change = space.map(np.subtract, stepped, values)
             # Every chance of the true answer sums to 1, which shows a slow passage that the change would not.
@@ -63,7 +66,7 @@ def absorption(graph: Graph, mass: Parts, times: Parts, ends: Parts, tol: float)
             if error <= tol:
                 return space.map(_chances, stepped, levels, ends)
             wanted = tol / error / 10
-            values = improve_fixed_point(space, cycle, values, change, _STEPS_BEFORE_RESTART, wanted.__ge__)
+            values = improve_fixed_point(space, cycle, values, change, steps, wanted.__ge__)
     raise ConvergenceError(
         f"The chances of the fates are still uncertain by {error:.1e}. The likely cause is a group of samples that "
         "all but never reaches a terminal. Give it a terminal of its own, or set its pseudotime to NaN."
