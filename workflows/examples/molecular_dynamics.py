@@ -12,8 +12,8 @@ import matplotlib.pyplot as plt
 import dmapdist
 from dmapdist import plots
 
-CORE = 0.9
-"""A transition counts once the molecule is this surely in the new state."""
+CORE = 0.99
+"""A transition counts once the molecule is this surely in the new state. Wider cores would count recrossings too."""
 
 
 def main() -> None:
