@@ -183,8 +183,8 @@ def _apply_crossing(
     return own, replies
 
 
-def _add_up(diagonal: Array, crossed: tuple[list, list], touched: list[Index], replies: list[Array]) -> Array:
-    total = diagonal.copy()
+def _add_up(total: Array, crossed: tuple[list, list], touched: list[Index], replies: list[Array]) -> Array:
+    """In place, since nothing else reads the diagonal's sums and a held call runs only once."""
     for rows, values in [*crossed[0], *zip(touched, replies, strict=True)]:
         total[rows] += values
     return total

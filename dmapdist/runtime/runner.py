@@ -67,7 +67,10 @@ class Runner(ABC):
         """Compute a Dask collection for its side effects."""
 
     def hold(self, function: Callable[..., Any], calls: Sequence[Sequence[Any]]) -> list[Handle]:
-        """``map``, for results on which many more calls will build. They may not start before the next ``gather``."""
+        """``map``, for results on which many more calls will build.
+
+        Each call runs at most once, and perhaps not before the next ``gather``.
+        """
         return self.map(function, calls)
 
     def exchange(self, letters: Sequence[Handle], routes: Routes) -> list[Handle]:
