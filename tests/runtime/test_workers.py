@@ -13,6 +13,7 @@ from reference import box
 from dmapdist import ResourceError, Resources, SettingsError, TransientError, __version__, diffusion_map, open_points
 from dmapdist.fit import checkpoints
 from dmapdist.operators.blocks import Blocks
+from dmapdist.progress import stage
 from dmapdist.runtime.connecting import open_runner
 
 POINTS = box(2000)
@@ -71,6 +72,21 @@ def test_goes_on_from_a_checkpoint_and_spreads_to_a_new_worker(victims, expected
     assert_same_answer(result, expected)
     assert hosts[0] != hosts[-1] == set(victims.run(os.getpid).values())
     wait_until_clean(victims)
+
+
+def test_a_pass_outlasts_a_worker_that_held_partitions(victims, tmp_path):
+    def fatal_at_first(number):
+        if number == 1 and not (tmp_path / "killed").exists():
+            (tmp_path / "killed").touch()
+            signal.raise_signal(signal.SIGKILL)
+        return number
+
+    with open_runner(victims, Resources()) as runner, stage("pass") as progress:
+        held = runner.hold(abs, [(-1,), (-2,)])
+        assert runner.gather(held) == [1, 2]
+        assert runner.run(fatal_at_first, [(number,) for number in range(4)], progress) == [0, 1, 2, 3]
+        with pytest.raises(TransientError, match="Lost"):
+            runner.gather(held)
 
 
 def test_keeps_to_max_workers(victims, expected, hosts):

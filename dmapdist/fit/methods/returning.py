@@ -22,7 +22,7 @@ def post_columns(
     fitting: Fitting, layout: Layout, markov: Markov, columns: Parts, extras: Parts | None
 ) -> tuple[list[tuple[Any, ...]], Rows]:
     """The arguments of ``rows_in_order`` for each piece, and what it would give for no rows."""
-    variables = markov.weights, markov.stationary, columns, extras or {}
+    variables: tuple = markov.weights, markov.stationary, columns, extras or {}
     posted = post_rows(layout, fitting.scratch, fitting.pieces, _variables, *variables)
     empty = _as_rows(np.empty(0, posted[0].boxes.dtype))
     return [(one, block_starts(fitting.labelled, one.piece)) for one in posted], empty

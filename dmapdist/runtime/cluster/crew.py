@@ -40,6 +40,17 @@ class Held:
         self.crew.orders.extend((rank, (FREE, self.key)) for rank in self.ranks)
 
 
+def has_held(calls: Sequence[Sequence[Any]]) -> bool:
+    found: list[Held] = []
+
+    def note(handle: Held) -> int:
+        found.append(handle)
+        return handle.key
+
+    messages.seal(len, calls, [Held], note)
+    return bool(found)
+
+
 class WorkerTraceback(Exception):
     """Where on a worker an error was raised."""
 

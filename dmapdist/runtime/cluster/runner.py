@@ -12,7 +12,7 @@ from distributed.client import ClosedClientError
 from dmapdist.errors import ResourceError, SettingsError, TransientError, WorkersChanged
 from dmapdist.progress import Stage, log
 from dmapdist.resources import Resources
-from dmapdist.runtime.cluster.crew import Crew, Held
+from dmapdist.runtime.cluster.crew import Crew, Held, has_held
 from dmapdist.runtime.cluster.demand import Demand
 from dmapdist.runtime.cluster.tasks import Tasks
 from dmapdist.runtime.cluster.team import Team, choose_team
@@ -28,7 +28,7 @@ _PROGRESS_STEPS = 8
 
 
 class Cluster(Runner):
-    """While the crew holds partitions it does all the work. Other calls are tasks, which Dask redoes after a loss."""
+    """Calls go to the crew while it holds partitions. Otherwise they are tasks, which Dask redoes after a loss."""
 
     in_process = False
 
@@ -80,7 +80,8 @@ class Cluster(Runner):
         assert self._crew
         step = self.threads * -(-len(calls) // (self.threads * (_PROGRESS_STEPS if stage else 1)))
         futures, results = None, []
-        if not self._crew.held:
+        # A pass long enough to report its progress should outlast a lost worker.
+        if not self._crew.held or (stage and not has_held(calls)):
             self._crew.catch_up()
             futures = self._tasks.start(function, calls, self._team.addresses, self._pinned)
         for start in range(0, len(calls), step or 1):
