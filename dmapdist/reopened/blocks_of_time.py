@@ -106,7 +106,7 @@ def _sum_by_block(
 
 
 def _count_reversals(rows: Array) -> Array:
-    return np.sum(rows[1:] < rows[:-1])
+    return np.array(np.count_nonzero(rows[1:] < rows[:-1]))
 
 
 def _block_of(count: float, rows: Array) -> Array:
