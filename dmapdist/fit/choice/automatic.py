@@ -16,6 +16,8 @@ _MOST_GAUSSIAN_DIMENSIONS = 4.5
 _HEAVY_TAIL, _FEW_STRAYS = 0.005, 20
 # The Gaussian's cost is fair up to this many seconds on one core, plus this multiple of the adaptive kernel's.
 _FAIR_SECONDS, _FAIR_MULTIPLE = 10.0, 5.0
+# Below this share of the fair cost, blocks are too cheap for a pilot of the landmarks to matter.
+_PILOT_SHARE = 1 / 3
 # A grid lives on one worker, so it must not be much larger than the adaptive kernel's solve.
 _FAIR_BYTES, _FAIR_BYTES_PER_SAMPLE = 4e9, 500
 _ALWAYS_BRIDGES = "every width that connects the samples also bridges what their neighbours keep apart"
@@ -48,11 +50,15 @@ def gaussian_work(fitting: Fitting, epsilon: float) -> float:
     """Seconds on one core, by the grid or blocks or, if those are dear, by landmarks."""
     work, axes = costs.blocks_work(fitting, epsilon)[1], fitting.survey.axes(epsilon)
     if len(axes) <= GRID_DIMENSIONS:
-        grid = costs.grid_cost(fitting, Resolution(Gaussian(epsilon, fitting.period), axes, fitting.settings.tol))
-        return (
-            min(work, grid.work) if grid.memory <= _FAIR_BYTES + _FAIR_BYTES_PER_SAMPLE * fitting.survey.count else work
+        resolution = Resolution(Gaussian(epsilon, fitting.period), axes, fitting.settings.tol)
+        size, fair_bytes = (
+            costs.grid_size(fitting, resolution),
+            _FAIR_BYTES + _FAIR_BYTES_PER_SAMPLE * fitting.survey.count,
         )
-    return min(work, costs.landmarks_cost(fitting, epsilon).work) if work > fair_work(fitting) / 3 else work
+        is_fair = costs.grid_memory(*size, fitting.settings.n_modes) <= fair_bytes
+        return min(work, sum(costs.grid_work(fitting, resolution, *size))) if is_fair else work
+    worth_a_pilot = work > _PILOT_SHARE * fair_work(fitting)
+    return min(work, costs.landmarks_work(fitting, epsilon)[0]) if worth_a_pilot else work
 
 
 def choose_operator(fitting: Fitting) -> Choice:

@@ -7,7 +7,7 @@ import numpy as np
 from dmapdist.arrays import Array
 from dmapdist.errors import BandwidthError, ConvergenceError, DmapError, ResourceError
 from dmapdist.fit.choice.automatic import fair_work, may_change_kernel
-from dmapdist.fit.choice.costs import blocks_work, first_residual, landmark_work
+from dmapdist.fit.choice.costs import blocks_work, first_residual, rank_work
 from dmapdist.fit.fitting import Fit, Unaffordable
 from dmapdist.fit.methods.audit import Audit, AuditMiss, check_agreement, choose_rows
 from dmapdist.fit.methods.blocks import BlockSolver, TileSolver
@@ -127,7 +127,7 @@ class LandmarkSolver(TileSolver):
         fitting, operator = self.fitting, self.operator
         # Where the limit binds, the data is noisy and the next rank will use all that it is allowed.
         growth = 1.5 + (_RANK_GROWTH - 1.5) * self._unexplained
-        work = landmark_work(fitting, growth * operator.entries, growth**2 * operator.core.entries)
+        work = rank_work(fitting, growth * operator.entries, growth**2 * operator.core.entries)
         # Each patch keeps two square matrices of its rank.
         memory = 16 * growth**2 * operator.entries * operator.count / fitting.survey.count
         # Asked for by name, the method always tries the second rank that an audit needs.
