@@ -34,7 +34,7 @@ def principal_axes(values: Any, mean: Array, scale: Array, count: int, run: Run)
     def covariance_times(block: Array | None) -> Array:
         if block is None:
             tasks = min(tasks_for(8 * features**2), max(samples // _TASK_ROWS, 2))
-            half = sum(over_blocks(values, run, _half_scatter, tasks))
+            half: Any = sum(over_blocks(values, run, _half_scatter, tasks))
             scatter = half + half.T - np.diag(half.diagonal())
             return (scatter * scale * scale[:, None] - np.outer(samples * centre, centre)) / (samples - 1)
         scatter = sum(over_blocks(values, run, _scatter_times, tasks_for(block.nbytes), block * scale[:, None]))
