@@ -20,7 +20,7 @@ from dmapdist.fit.survey import survey_points
 from dmapdist.fit.target import open_target
 from dmapdist.fit.wide import is_wide, keep_distances
 from dmapdist.inputs.points import Points
-from dmapdist.inputs.prepare.applying import with_unit_length
+from dmapdist.inputs.prepare.applying import with_metric
 from dmapdist.inputs.sources import as_points
 from dmapdist.resources import Resources
 from dmapdist.runtime.access import require_readable
@@ -62,8 +62,7 @@ def open_fitting(
             points, settings = replace(points, period=declared), replace(settings, period=None)
         require_room_to_read(points, runner)
         labelled = runner.survive(partial(resolve_once, points, runner, scratch))
-        if settings.kernel_object.metric == "cosine":
-            labelled = with_unit_length(labelled)
+        labelled = with_metric(labelled, settings.kernel_object.metric)
         projected = labelled.recipe.projects or labelled.recipe.steps_around_scaling()[1]
         if settings.period is not None and projected and not _is_declared(settings, labelled):
             raise SettingsError("A period cannot be given for scaled or projected features. Scale the others yourself.")

@@ -9,6 +9,7 @@ import numpy as np
 from dmapdist.arrays import Array
 from dmapdist.checks import check, check_whole, is_number, is_positive
 from dmapdist.errors import SettingsError
+from dmapdist.inputs.prepare.metrics import maps_rows
 from dmapdist.kernels import Kernel, as_kernel
 
 METHODS = ("auto", "blocks", "grid", "landmarks")
@@ -54,8 +55,10 @@ class Settings:
             raise SettingsError(f"The {self.method} method serves only the Gaussian kernel, not the {kernel.name} one.")
         if self.target and (self.alpha is not None or not kernel.takes_target):
             raise SettingsError("A target density needs the Gaussian kernel with Sinkhorn weights, so no alpha.")
-        if self.period is not None and (not kernel.has_points or kernel.metric == "cosine"):
-            raise SettingsError("A period makes no sense with precomputed affinities or the cosine metric.")
+        if self.period is not None and not kernel.has_points:
+            raise SettingsError("A period makes no sense with precomputed affinities.")
+        if self.period is not None and maps_rows(kernel.metric):
+            raise SettingsError(f"A period makes no sense with the {kernel.metric} metric.")
 
     @property
     def kernel_object(self) -> Kernel:

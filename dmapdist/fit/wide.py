@@ -15,6 +15,7 @@ import numpy as np
 from dmapdist.arrays import Array, check_finite
 from dmapdist.inputs.formats.zarr_stores import StoredArray
 from dmapdist.inputs.points import Points
+from dmapdist.inputs.prepare.metrics import maps_rows
 from dmapdist.inputs.views import unmapped
 from dmapdist.native.gram import coordinates, inner_product_bands, upper_triangle, with_delays
 from dmapdist.progress import stage
@@ -28,11 +29,11 @@ _LARGEST = 1e30
 
 
 def is_wide(points: Points, runner: Runner) -> bool:
-    """Whether keeping distances pays and fits. It cannot serve periods or the cosine metric."""
+    """Whether keeping distances pays and fits. It cannot serve periods or a metric that maps the rows."""
     rows = points.delayed.source.shape[0] if points.delayed else points.count
     pays = points.features >= 2 * rows and points.count * points.features >= _LEAST_VALUES
     fits = distances_memory(rows, runner) < runner.memory
-    return pays and fits and not any(points.period or ()) and not points.recipe.unit_length
+    return pays and fits and not any(points.period or ()) and not maps_rows(points.recipe.metric)
 
 
 def distances_memory(rows: int, runner: Runner) -> float:

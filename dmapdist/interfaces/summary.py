@@ -7,6 +7,7 @@ import xarray as xr
 
 from dmapdist.errors import InputError
 from dmapdist.inputs.matching import listed
+from dmapdist.inputs.prepare.metrics import maps_rows, metric_named
 from dmapdist.inputs.prepare.recipe import Recipe
 
 _SETTINGS = ("epsilon", "kernel", "method", "alpha", "period", "tol", "target", "min_cluster_size", "seed")
@@ -73,7 +74,7 @@ def _data(result: xr.Dataset) -> list[tuple[str, ...]]:
         "features weighted": not recipe.standardize and recipe.scale is not None and (recipe.scale != 1).any(),
         f"{recipe.pca} principal components": recipe.pca,
         f"{recipe.delays} delays at lag {recipe.lag}": recipe.delays,
-        "scaled to unit length": recipe.unit_length,
+        metric_named(recipe.metric).description: maps_rows(recipe.metric),
     }
     rows["preparation"] = ", ".join(step for step, used in preparation.items() if used)
     return [(name, value) for name, value in rows.items() if value]

@@ -7,8 +7,8 @@ from typing import Any, ClassVar, Self, TypeVar
 import xarray as xr
 
 from dmapdist.arrays import Array
-from dmapdist.checks import check
 from dmapdist.errors import SettingsError
+from dmapdist.inputs.prepare.metrics import DEFAULT_METRIC, metric_named
 from dmapdist.native.tiles.gaussian import Gaussian
 from dmapdist.operators.formula import Formula
 from dmapdist.operators.neighbor_steps import NeighborSteps
@@ -17,8 +17,6 @@ from dmapdist.operators.sparse import Graph
 from dmapdist.runtime.partitioned import Parts
 from dmapdist.runtime.shuffle import Layout
 from dmapdist.runtime.tables import Stored, Table
-
-METRICS = ("euclidean", "cosine")
 
 
 @dataclass(frozen=True)
@@ -39,7 +37,7 @@ class Built:
 
 @dataclass(frozen=True, kw_only=True)
 class Kernel:
-    """With ``metric="cosine"``, each sample is scaled to unit length, so that d² = 2(1 − cos θ)."""
+    """``metric`` names the distance: d² is 2(1 − cos θ) for ``"cosine"``, and 2(1 − r) for ``"correlation"``."""
 
     name: ClassVar[str]
     methods: ClassVar[tuple[str, ...]] = ("blocks",)
@@ -54,10 +52,10 @@ class Kernel:
     epsilon_share: ClassVar[float] = 1.0
     """Of the automatic ε of a Gaussian."""
 
-    metric: str = "euclidean"
+    metric: str = DEFAULT_METRIC
 
     def __post_init__(self) -> None:
-        check("metric", self.metric, self.metric in METRICS, f"one of {', '.join(METRICS)}")
+        metric_named(self.metric)
 
     # Before a fit
 

@@ -37,6 +37,17 @@ def test_format_1_opens_and_serves(tmp_path, name):
         check_against_dense(result, POINTS)
 
 
+def test_format_1_with_the_cosine_metric_still_ignores_length(tmp_path):
+    """Made from ``POINTS`` with ``GaussianKernel(metric="cosine")`` and an epsilon of 0.1."""
+    zipfile.ZipFile(Path(__file__).parent / "stored" / "format-1-cosine.zip").extractall(tmp_path)
+    result = dmapdist.open_result(tmp_path).load()
+    check_against_dense(result, POINTS / np.linalg.norm(POINTS, axis=1, keepdims=True))
+    np.testing.assert_allclose(dmapdist.transform(tmp_path, 7 * POINTS).eigenvector, result.eigenvector, atol=1e-3)
+    np.testing.assert_allclose(
+        dmapdist.diffusion_map(7 * POINTS, n_modes=2, like=result).points, result.points, atol=1e-15
+    )
+
+
 def test_format_1_stores_and_dated_folders_go_on_growing(tmp_path, monkeypatch):
     """The archive has the first 60 rows as ingest, refresh and transform stored them, and ten biased ones."""
     zipfile.ZipFile(Path(__file__).parent / "stored" / "format-1-growing.zip").extractall(tmp_path)

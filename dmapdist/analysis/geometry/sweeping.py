@@ -12,6 +12,7 @@ from dmapdist.errors import SettingsError
 from dmapdist.fit.diffusion_map import diffusion_map
 from dmapdist.fit.opening import prepare_once
 from dmapdist.fit.settings import Settings
+from dmapdist.inputs.prepare.metrics import maps_rows
 from dmapdist.inputs.sources import as_points
 from dmapdist.resources import Resources
 
@@ -37,7 +38,7 @@ def sweep(
     needs_features = (
         settings.get("period") is not None or settings.get("like") is not None or callable(settings.get("target"))
     )
-    if kernel.metric == "euclidean" and not needs_features:
+    if not maps_rows(kernel.metric) and not needs_features:
         weights = settings.pop("weights", None)
         points = as_points(points, weights)
         points = prepare_once(

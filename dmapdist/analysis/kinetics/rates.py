@@ -12,6 +12,7 @@ from dmapdist.analysis.kinetics.transitions import absorbing_chain, committor_ta
 from dmapdist.arrays import Array, Rows
 from dmapdist.checks import check, check_whole, is_positive
 from dmapdist.errors import SettingsError
+from dmapdist.inputs.prepare.metrics import maps_rows
 from dmapdist.progress import log
 from dmapdist.reopened.answers import Spec
 from dmapdist.reopened.blocks_of_time import block_sums
@@ -120,7 +121,8 @@ def _check_clock(fitted: Fitted, lag: int | None, diffusion: float | None) -> No
             f"The steps of the {fitted.kernel.name} kernel have no length, so diffusion= cannot time them. "
             "Fit with kernel='gaussian'."
         )
-    if recipe.standardize or recipe.delays or recipe.unit_length or any(step.NAME == "tica" for step in recipe.steps):
+    rescaled = recipe.standardize or maps_rows(recipe.metric) or any(step.NAME == "tica" for step in recipe.steps)
+    if rescaled or recipe.delays:
         raise SettingsError(
             "diffusion= needs points in the input's own units, and these were rescaled or delayed. Where the features "
             "have different diffusion constants, fit with their inverses as feature_weights and give diffusion=1."

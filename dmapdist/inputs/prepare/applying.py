@@ -1,6 +1,8 @@
 """Apply a recipe: scale the features, project them, and add delayed copies."""
 
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import xarray as xr
@@ -9,6 +11,7 @@ from dmapdist.arrays import Array
 from dmapdist.errors import InputError, SettingsError
 from dmapdist.inputs.points import Points
 from dmapdist.inputs.prepare import moments, sparse
+from dmapdist.inputs.prepare.metrics import DEFAULT_METRIC, metric_named
 from dmapdist.inputs.prepare.moments import Run, run_here
 from dmapdist.inputs.prepare.recipe import Recipe
 from dmapdist.inputs.prepare.step import Step
@@ -73,9 +76,9 @@ def _prepare(origin: Points, recipe: Recipe, run: Run, learning: bool) -> Points
         _check_delays(points, recipe.delays, recipe.lag)
         recipe = replace(recipe, lead_in=_lead_in(points, recipe.delays * recipe.lag))
         points = _delay(points, recipe.delays, recipe.lag)
-    prepared = replace(recipe, steps=tuple(done), unit_length=False)
+    prepared = replace(recipe, steps=tuple(done), metric=DEFAULT_METRIC)
     points = replace(points, recipe=prepared, origin=origin if recipe.changes_features else None)
-    return with_unit_length(points) if recipe.unit_length else points
+    return with_metric(points, recipe.metric)
 
 
 def _learn_scaling(points: Points, recipe: Recipe, run: Run) -> Recipe:
@@ -125,21 +128,19 @@ def _scale(points: Points, recipe: Recipe, run: Run) -> Points:
     return points
 
 
-def with_unit_length(points: Points) -> Points:
-    if points.recipe.unit_length:
+def with_metric(points: Points, metric: str) -> Points:
+    """The points between which the metric is the Euclidean distance."""
+    if (row_map := metric_named(metric).row_map) is None or points.recipe.metric == metric:
         return points
     if any(points.period or ()):
-        raise SettingsError("The cosine metric makes no sense for periodic features.")
-    values, recipe = map_rows(points.values, _unit_rows), replace(points.recipe, unit_length=True)
+        raise SettingsError(f"The {metric} metric makes no sense for periodic features.")
+    values, recipe = map_rows(points.values, partial(_mapped, row_map)), replace(points.recipe, metric=metric)
     return replace(points, values=values, recipe=recipe, origin=points.origin or points, delayed=None)
 
 
-def _unit_rows(block: Array) -> Array:
-    norms = np.sqrt(np.square(block, dtype=np.float64).sum(axis=1, keepdims=True))
-    if (norms == 0).any():
-        raise InputError("A sample is all zeros, so it has no direction for the cosine metric. Leave such rows out.")
+def _mapped(row_map: Callable[[Array], Array], block: Array) -> Array:
     with np.errstate(invalid="ignore"):  # the survey names rows that are not finite
-        return (block / norms).astype(np.result_type(block.dtype, np.float32))
+        return row_map(block).astype(np.result_type(block.dtype, np.float32), copy=False)
 
 
 def _timeline(points: Points) -> Timeline:

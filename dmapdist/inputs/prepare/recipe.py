@@ -11,6 +11,7 @@ import xarray as xr
 from dmapdist.arrays import Array
 from dmapdist.errors import InputError
 from dmapdist.inputs.field_grid import FieldGrid
+from dmapdist.inputs.prepare.metrics import DEFAULT_METRIC
 from dmapdist.inputs.prepare.step import SCALING, Step, step_kinds
 
 _SOURCE = "source_feature"
@@ -27,7 +28,7 @@ _SETTINGS = (
     "pca",
     "delays",
     "lag",
-    "unit_length",
+    "metric",
     "reduced",
     "reading",
     "biased",
@@ -59,8 +60,8 @@ class Recipe:
     pca: int | None = None
     delays: int = 0
     lag: int = 1
-    unit_length: bool = False
-    """Last of all, each point is divided by its norm, for the cosine metric."""
+    metric: str = DEFAULT_METRIC
+    """Last of all, each point is mapped as this metric asks."""
     reduced: dict[str, Any] | None = None
     """For a wide field whose points were replaced by fewer coordinates: its ``features`` and ``address``."""
     reading: dict[str, Any] = field(default_factory=dict)
@@ -172,6 +173,8 @@ class Recipe:
     @classmethod
     def of(cls, result: xr.Dataset) -> "Recipe":
         settings = json.loads(result.attrs.get("preparation", "{}"))
+        if settings.pop("unit_length", False):  # as format 1 has it
+            settings["metric"] = "cosine"
         arrays: dict[str, Any] = {key: result[name].values for key, (name, _, _) in _ARRAYS.items() if name in result}
         cells = result["feature_cell"].values if {"grid", "variables"} & set(settings) else np.empty(0, int)
         grid = _load_grid(result, _GRID_PREFIX, settings.pop("grid"), cells) if "grid" in settings else None
