@@ -191,7 +191,7 @@ def _clocked(client: Client) -> Iterator[dict[str, list[np.ndarray]]]:
     log, handler = logging.getLogger("dmapdist"), Ends()
     level = log.level
     log.addHandler(handler)
-    log.setLevel(logging.INFO)
+    log.setLevel(logging.DEBUG)  # each stage's line then comes as it ends
     try:
         yield stages
         end("rest")

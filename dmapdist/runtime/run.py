@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 import distributed
 
+from dmapdist.progress import repeats_as_one
 from dmapdist.resources import Resources
 from dmapdist.runtime.access import require_shared
 from dmapdist.runtime.connecting import open_runner
@@ -39,7 +40,8 @@ class Run:
             abandoned.append(self.scratch.subfolder(f"attempt-{uuid.uuid4().hex[:8]}"))
             return action(abandoned[0])
 
-        return self.runner.survive(attempt)
+        with repeats_as_one():
+            return self.runner.survive(attempt)
 
 
 @contextmanager
