@@ -10,6 +10,7 @@ from dmapdist.errors import SettingsError
 from dmapdist.extras import require
 from dmapdist.inputs.matching import listed
 from dmapdist.interfaces.binning import bin_samples
+from dmapdist.interfaces.summary import separating
 
 _MOST_DOTS = 20_000
 _CELLS = 256
@@ -26,12 +27,25 @@ def spectrum(result: xr.Dataset, ax: Any = None) -> Any:
         ax.plot(modes[unresolved], rates[unresolved], "x", color="C3", markersize=9, label="may be zero")
         ax.legend()
     ax.xaxis.get_major_locator().set_params(integer=True)
-    ax.set_ylim(bottom=0)
+    ax.set_ylim(bottom=-0.03 * ax.get_ylim()[1])
     return _label(ax, "mode", "rate ± standard error" if known else "rate")
 
 
-def embedding(result: xr.Dataset, modes: tuple[int, int] = (1, 2), color: Any = None, ax: Any = None) -> Any:
-    """One mode against another. ``color`` is a number per sample, or the name of a label or feature."""
+def telling_modes(result: xr.Dataset) -> list[int]:
+    """The two slowest modes that do more than tell groups apart or, for want of those, the last two."""
+    numbers = result["mode"].values
+    first = min(np.count_nonzero(separating(result)), max(len(numbers) - 2, 0))
+    return numbers[first : first + 2].tolist()
+
+
+def embedding(result: xr.Dataset, modes: Sequence[int] | None = None, color: Any = None, ax: Any = None) -> Any:
+    """One mode against another: by default the two slowest that do more than tell groups apart.
+
+    ``color`` is a number per sample, or the name of a label or feature.
+    """
+    modes = telling_modes(result) if modes is None else modes
+    if len(modes) != 2:
+        raise SettingsError(f"An embedding takes two modes, not {len(modes)}.")
     x, y = (_mode(result, number) for number in modes)
     values = None if color is None else _along_samples(result, color)
     return _draw(_axes(ax), x, y, values, "viridis")
@@ -64,7 +78,7 @@ def convergence(result: xr.Dataset, ax: Any = None) -> Any:
             ax.semilogy(np.arange(len(residuals)) + 1, np.where(residuals > 0, residuals, np.nan), ".-", label=solver)
             ax.legend()
     ax.xaxis.get_major_locator().set_params(integer=True)
-    return _label(ax, "product", "residual")
+    return _label(ax, "kernel product", "residual")
 
 
 def _axes(ax: Any) -> Any:
@@ -128,6 +142,9 @@ def _draw(ax: Any, x: xr.DataArray, y: xr.DataArray, color: xr.DataArray | None,
         image = counts if values is None else sums / counts
         style = {"cmap": colormap, "norm": "log"} if values is None else style
         drawn = ax.imshow(image.T, extent=bins.extent, origin="lower", aspect="auto", interpolation="nearest", **style)
+        # Or the frame hides the outermost cells, where a cluster lies.
+        ax.use_sticky_edges = False
+        ax.autoscale()
     if color is not None or x.size > _MOST_DOTS:
         bar = ax.figure.colorbar(drawn, ax=ax)
         bar.set_label("samples" if color is None else str(color.name), parse_math=False)

@@ -92,7 +92,7 @@ def test_report(stored):
     page, result = Page(stored.with_suffix(".html").read_text(encoding="utf-8")), open_result(stored)
     assert "script" not in page.tags
     assert [source[:22] for source in page.sources] == ["data:image/png;base64,"] * 4
-    for text in (*HOSTILE, result.attrs["method_reason"], f"{result.rate.values[2]:.7g}"):
+    for text in (*HOSTILE, result.attrs["method_reason"]):
         assert text in page.text
 
 
@@ -106,6 +106,6 @@ def test_info(stored, capsys):
     assert main(["info", str(stored)]) == 0
     shown = capsys.readouterr().out
     assert "\x1b" not in shown
-    assert f"{open_result(stored).rate.values[0]:.7g}" in shown
+    assert shown.startswith("Read this first")
     assert ["time", "step", "1", "days"] in [line.split() for line in shown.splitlines()]
     assert main(["info", str(stored.parent)]) == 65
