@@ -34,7 +34,7 @@ def spectrum(result: xr.Dataset, ax: Any = None) -> Any:
 def telling_modes(result: xr.Dataset) -> list[int]:
     """The two slowest modes that do more than tell groups apart or, for want of those, the last two."""
     numbers = result["mode"].values
-    first = min(np.count_nonzero(separating(result)), max(len(numbers) - 2, 0))
+    first = min(int(separating(result).sum()), max(len(numbers) - 2, 0))
     return numbers[first : first + 2].tolist()
 
 

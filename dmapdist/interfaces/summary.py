@@ -123,7 +123,10 @@ def _doubts(spectrum: xr.Dataset) -> str:
         doubts.append(f"{_modes(spectrum, unresolved, 'is', 'are')} unresolved: the rate cannot be told from zero.")
     if uncertain.any():
         doubts.append(f"{_modes(spectrum, uncertain, 'has', 'have')} a sampling error above half the rate.")
-    return " ".join(doubts) or "All are resolved."
+    doubts = doubts or ["All are resolved."]
+    if not np.isfinite(spectrum.get("rate_stderr", np.nan)).any():
+        doubts.append("Their sampling error is not known: the digits shown hold for these very samples.")
+    return " ".join(doubts)
 
 
 def _uncertain(spectrum: xr.Dataset) -> Array:
@@ -178,7 +181,8 @@ def _evidence(result: xr.Dataset) -> list[tuple[str, ...]]:
 def _spectrum(spectrum: xr.Dataset) -> Table:
     rates, tolerances = spectrum["rate"].values, spectrum["rate_tolerance"].values
     sampling = spectrum["rate_stderr"].values if "rate_stderr" in spectrum else np.full(len(rates), np.nan)
-    errors, eigenvalues = np.fmax(sampling, tolerances), spectrum["eigenvalue"].values
+    # A standard error has two digits that mean something, and a bound has one.
+    errors, eigenvalues = np.fmax(sampling, 10 * tolerances), spectrum["eigenvalue"].values
     notes = {
         "may be zero": spectrum["unresolved"].values,
         "tells groups apart": separating(spectrum),

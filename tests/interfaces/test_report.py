@@ -75,7 +75,7 @@ def test_the_embedding_skips_modes_that_only_tell_pieces_apart(pieces):
 def test_rates_are_rounded_to_the_digits_that_are_known(pieces, size, accuracy):
     rate, error = 10**size, 10 ** (size + accuracy)
     mode = pieces.sel(mode=[2]).assign(
-        rate=("mode", [rate]), rate_stderr=("mode", [error]), rate_tolerance=("mode", [error / 7])
+        rate=("mode", [rate]), rate_stderr=("mode", [error]), rate_tolerance=("mode", [error / 20])
     )
     shown = Decimal(tables(mode)["Spectrum"].rows[0][1])
     assert abs(float(shown) - rate) <= error / 10
