@@ -12,7 +12,7 @@ from dmapdist.errors import SettingsError
 from dmapdist.inputs.prepare.metrics import maps_rows
 from dmapdist.kernels import Kernel, as_kernel
 
-METHODS = ("auto", "blocks", "grid", "landmarks")
+METHODS = ("auto", "blocks", "grid", "landmarks", "sparse")
 MOST_MODES = 2000
 Period = float | Sequence[float | None] | None
 
@@ -52,7 +52,8 @@ class Settings:
         if not kernel.has_epsilon and self.epsilon != "auto":
             raise SettingsError(f"The {kernel.name} kernel has no epsilon. A numeric epsilon means the fixed Gaussian.")
         if self.method not in ("auto", *kernel.methods):
-            raise SettingsError(f"The {self.method} method serves only the Gaussian kernel, not the {kernel.name} one.")
+            served = "only kernels with a sparse matrix" if self.method == "sparse" else "only the Gaussian kernel"
+            raise SettingsError(f"The {self.method} method serves {served}, not the {kernel.name} one.")
         if self.target and (self.alpha is not None or not kernel.takes_target):
             raise SettingsError("A target density needs the Gaussian kernel with Sinkhorn weights, so no alpha.")
         if self.period is not None and not kernel.has_points:

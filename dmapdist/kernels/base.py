@@ -40,7 +40,8 @@ class Kernel:
     """``metric`` names the distance: d² is 2(1 − cos θ) for ``"cosine"``, and 2(1 − r) for ``"correlation"``."""
 
     name: ClassVar[str]
-    methods: ClassVar[tuple[str, ...]] = ("blocks",)
+    methods: ClassVar[tuple[str, ...]] = ("sparse", "blocks")
+    """Those that may be asked for. "blocks" asks for exact products, which those of a sparse matrix are."""
     has_epsilon: ClassVar[bool] = True
     """Otherwise rates are per step."""
     has_points: ClassVar[bool] = True

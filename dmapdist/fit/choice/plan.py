@@ -52,7 +52,7 @@ def make_plan(fitting: Fitting, choice: Choice, grid_accuracy: float | None) -> 
     """The fastest method that fits in memory. Without a ``grid_accuracy`` the grid is ruled out."""
     method, epsilon, resolution = fitting.settings.method, choice.epsilon or 1.0, None
     if (gaussian := choice.kernel.gaussian(epsilon, fitting.period)) is None:
-        options = [_sparse_cost(fitting, choice)]
+        options = [_sparse_cost(fitting, choice)._replace(method="sparse")]
     else:
         axes = fitting.survey.axes(epsilon)
         if method == "grid" and len(axes) > GRID_DIMENSIONS:
@@ -75,7 +75,7 @@ def make_plan(fitting: Fitting, choice: Choice, grid_accuracy: float | None) -> 
         choice,
         options,
         resolution if options[0].method == "grid" else None,
-        reason if method == "auto" else "requested",
+        "requested" if method == options[0].method else reason,
     )
 
 

@@ -68,7 +68,7 @@ class SparseSolver(SampleSolver):
     def finish(self, modes: Modes) -> Fit:
         built = self.built
         columns = make_columns(self.fitting, self.layout, self.literal, self.markov, modes)
-        attributes = {"method": "blocks", "bytes_per_product": 8 * built.graph.halo_rows, **built.attributes}
+        attributes = {"method": "sparse", "bytes_per_product": 8 * built.graph.halo_rows, **built.attributes}
         return self.posted(modes, columns, built.rows, attributes=attributes, variables=built.variables)
 
 

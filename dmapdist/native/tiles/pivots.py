@@ -35,9 +35,9 @@ def split_patches(centres: Array, radii: Array, radius: float, most_tiles: int, 
     starts, ranges = [], [(0, len(radii))]
     while ranges:
         start, stop = ranges.pop()
-        reach = np.linalg.norm(centres[start:stop] - centres[start:stop].mean(axis=0), axis=1)
+        off_centre = np.linalg.norm(centres[start:stop] - centres[start:stop].mean(axis=0), axis=1)
         # The median radius, so that an outlier does not shatter its patch. It just becomes a landmark.
-        compact = reach.max() + np.median(radii[start:stop]) <= radius
+        compact = off_centre.max() + np.median(radii[start:stop]) <= radius
         if stop - start <= least_tiles or (compact and stop - start <= most_tiles):
             starts.append(start)
         else:
