@@ -16,9 +16,14 @@ from dmapdist.resources import Resources
 from dmapdist.version import __version__
 
 if TYPE_CHECKING:
+    from dmapdist.analysis.cells.fates import fates
+    from dmapdist.analysis.cells.labels import transfer_labels
     from dmapdist.analysis.cells.pseudotime import pseudotime
+    from dmapdist.analysis.cells.terminal_states import terminal_states
     from dmapdist.analysis.dynamics.forecasting import forecast
+    from dmapdist.analysis.dynamics.koopman import koopman
     from dmapdist.analysis.dynamics.patterns import patterns
+    from dmapdist.analysis.dynamics.reconstruction import reconstruct
     from dmapdist.analysis.dynamics.timescales import timescales
     from dmapdist.analysis.geometry.clustering import cluster
     from dmapdist.analysis.geometry.coordinates import embed
@@ -28,8 +33,13 @@ if TYPE_CHECKING:
     from dmapdist.analysis.geometry.sweeping import sweep
     from dmapdist.analysis.kinetics.evolution import apply_function, evolve
     from dmapdist.analysis.kinetics.free_energy import free_energy
+    from dmapdist.analysis.kinetics.importance import feature_importance
+    from dmapdist.analysis.kinetics.rates import transition_rate
+    from dmapdist.analysis.kinetics.representatives import representatives
     from dmapdist.analysis.kinetics.transitions import committor, passage_time
     from dmapdist.fit.diffusion_map import diffusion_map
+    from dmapdist.inputs.counts import open_counts
+    from dmapdist.inputs.frames import open_frames
     from dmapdist.inputs.sources import open_points
     from dmapdist.kernels import AdaptiveKernel, AutoKernel, GaussianKernel, RadialKernel, VariableKernel
     from dmapdist.results.stored import open_result
@@ -45,6 +55,8 @@ _LAZY = {
     "embed": "analysis.geometry.coordinates",
     "evolve": "analysis.kinetics.evolution",
     "extend": "analysis.geometry.interpolation",
+    "fates": "analysis.cells.fates",
+    "feature_importance": "analysis.kinetics.importance",
     "forecast": "analysis.dynamics.forecasting",
     "free_energy": "analysis.kinetics.free_energy",
     "gradient": "analysis.geometry.interpolation",
@@ -52,25 +64,23 @@ _LAZY = {
     "hodge_spectrum": "analysis.geometry.hodge",
     "independent_modes": "analysis.geometry.regression",
     "inverse_transform": "analysis.geometry.regression",
+    "koopman": "analysis.dynamics.koopman",
+    "open_counts": "inputs.counts",
+    "open_frames": "inputs.frames",
     "open_points": "inputs.sources",
     "open_result": "results.stored",
     "passage_time": "analysis.kinetics.transitions",
     "patterns": "analysis.dynamics.patterns",
-    "fates": "analysis.cells.fates",
-    "terminal_states": "analysis.cells.terminal_states",
-    "transfer_labels": "analysis.cells.labels",
-    "open_counts": "inputs.counts",
-    "open_frames": "inputs.frames",
-    "koopman": "analysis.dynamics.koopman",
-    "reconstruct": "analysis.dynamics.reconstruction",
-    "transition_rate": "analysis.kinetics.rates",
-    "representatives": "analysis.kinetics.representatives",
-    "feature_importance": "analysis.kinetics.importance",
     "pseudotime": "analysis.cells.pseudotime",
+    "reconstruct": "analysis.dynamics.reconstruction",
+    "representatives": "analysis.kinetics.representatives",
     "sweep": "analysis.geometry.sweeping",
+    "terminal_states": "analysis.cells.terminal_states",
     "timescales": "analysis.dynamics.timescales",
     "to_anndata": "interfaces.anndata",
+    "transfer_labels": "analysis.cells.labels",
     "transform": "analysis.geometry.interpolation",
+    "transition_rate": "analysis.kinetics.rates",
 }
 
 # Without the interfaces, so that ``import *`` needs none of the optional extras.
@@ -96,6 +106,8 @@ __all__ = [
     "embed",
     "evolve",
     "extend",
+    "fates",
+    "feature_importance",
     "forecast",
     "free_energy",
     "gradient",
@@ -103,14 +115,22 @@ __all__ = [
     "hodge_spectrum",
     "independent_modes",
     "inverse_transform",
+    "koopman",
+    "open_counts",
+    "open_frames",
     "open_points",
     "open_result",
     "passage_time",
     "patterns",
     "pseudotime",
+    "reconstruct",
+    "representatives",
     "sweep",
+    "terminal_states",
     "timescales",
+    "transfer_labels",
     "transform",
+    "transition_rate",
 ]
 
 
@@ -123,4 +143,4 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
-    return sorted({*__all__, *_LAZY, "plots"})
+    return sorted({*__all__, *_LAZY, "plots", "tl"})

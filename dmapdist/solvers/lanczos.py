@@ -123,7 +123,7 @@ def lowest_modes(
             unsettled = basis.pointwise_residuals(n_modes) > allowed_pointwise
             settled = not unsettled.any()
             unconverged = unsettled & (wanted > max(4 * precision, 1e-13)) & (len(history) < max_products)
-        if stalled and precision > 1e-10 and wanted.max() < 64 * precision:
+        if stalled and precision > 1e-10 and unconverged.any() and wanted[unconverged].max() < 64 * precision:
             unconverged[:] = settled = False
         if not unconverged.any():
             break
@@ -211,12 +211,12 @@ def _preconditioned(space: Space, precondition: Product, residuals: Tall) -> tup
 
 def _error_bounds(gaps: Array, residuals: Array, n_modes: int) -> Array:
     """The least of three bounds: θ, since L ≥ 0; the residual; and its square over a gap in the block."""
-    bounds = np.minimum(np.abs(gaps), residuals)[:n_modes]
-    for split in range(n_modes, len(gaps)):
-        distance = gaps[split] - residuals[split] - gaps[:n_modes]
-        worst = np.maximum.accumulate(residuals[:split][::-1])[::-1][:n_modes]
-        bounds = np.minimum(bounds, np.divide(worst**2, distance, out=bounds.copy(), where=distance > 0))
-    return bounds
+    bounds = np.minimum(np.abs(gaps), residuals)
+    for split in range(1, len(gaps)):
+        below, distance = bounds[:split], gaps[split] - residuals[split] - gaps[:split]
+        worst = np.maximum.accumulate(residuals[:split][::-1])[::-1]
+        bounds[:split] = np.minimum(below, np.divide(worst**2, distance, out=below.copy(), where=distance > 0))
+    return bounds[:n_modes]
 
 
 def _restart_coefficients(rotation: Array, previous: Array, keep: int) -> Array:
