@@ -274,3 +274,9 @@ def s3_environment(options):
 
 def _adopt(environment):
     os.environ.update(environment)
+
+
+def kill_one(client):
+    address, pid = min(client.run(os.getpid).items())
+    os.kill(pid, signal.SIGKILL)
+    wait_until(lambda: address not in client.nthreads())

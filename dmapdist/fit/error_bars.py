@@ -71,6 +71,8 @@ class ErrorBars:
     epsilon: float
     gaps: Array
     next_gap: float
+    targeted: bool
+    """A target sets the mass in the tails, whatever the run has sampled there."""
 
     def __call__(self, summaries: list[Summary]) -> Array:
         variances, starts, sums, peaks, squares = zip(*summaries, strict=True)
@@ -81,7 +83,7 @@ class ErrorBars:
         seen = np.sqrt(np.sum(variances, axis=0) + of_terms)
         # Each rate of a multiple one also takes on the noise that couples it to the others.
         close = np.abs(rates[:-1, None] - rates) <= _SEPARATION * np.minimum.outer(seen, [*seen, seen[-1]])
-        errors = np.sqrt(seen**2 * close.sum(axis=1) + unseen**2)
+        errors = np.sqrt(seen**2 * close.sum(axis=1) + (0 if self.targeted else unseen**2))
         return np.where(self.gaps > _ZERO_GAP, errors / self.epsilon, np.nan)
 
     def _batch_variances(self, starts: Array, sums: Array) -> Array:

@@ -6,8 +6,10 @@ import numpy as np
 import pytest
 from reference import circle, sphere
 from scipy.stats import spearmanr
+from sklearn import datasets
+from sklearn.metrics import adjusted_rand_score
 
-from dmapdist import diffusion_map
+from dmapdist import cluster, diffusion_map, pseudotime
 
 GENERATOR = np.random.default_rng(0)
 
@@ -88,3 +90,52 @@ def test_heavy_tails_go_to_the_adaptive_kernel_without_a_solve(caplog):
         result = diffusion_map(np.random.default_rng(0).standard_t(2.5, (40_000, 3)), n_modes=3)
     assert result.attrs["kernel"] == "adaptive"
     assert "kernel: gaussian" not in caplog.text
+
+
+@pytest.mark.parametrize("count", [300, 1500, 20_000])
+@pytest.mark.parametrize("shape", ["circles", "moons"])
+def test_curved_clusters_are_not_bridged(shape, count):
+    for seed in range(3):
+        arguments = {"factor": 0.5} if shape == "circles" else {}
+        points, truth = getattr(datasets, f"make_{shape}")(count, noise=0.05, random_state=seed, **arguments)
+        assert adjusted_rand_score(truth, cluster(diffusion_map(points), 2).label) > 0.97
+
+
+def test_digits():
+    points, truth = datasets.load_digits(return_X_y=True)
+    assert adjusted_rand_score(truth, cluster(diffusion_map(points), 10).label) > 0.73
+    assert {diffusion_map(points[half::2]).attrs["kernel"] for half in (0, 1)} == {"adaptive"}
+
+
+@pytest.mark.parametrize("count", [1000, 10_000])
+def test_a_chance_gap_on_a_curve_is_no_reason_to_narrow(count):
+    for seed in range(8):
+        np.testing.assert_allclose(diffusion_map(circle(count, seed), n_modes=2).rate, 0.5, rtol=0.15)
+
+
+@pytest.mark.parametrize("features", [1, 2, 3])
+def test_a_feature_of_faint_noise_changes_nothing(features):
+    points = np.random.default_rng(features).normal(size=(3000, features + 1)) * [*[1] * features, 1e-9]
+    plain, noisy = diffusion_map(points[:, :-1], n_modes=2), diffusion_map(points, n_modes=2)
+    np.testing.assert_allclose([noisy.epsilon, *noisy.rate], [plain.epsilon, *plain.rate], rtol=1e-3)
+
+
+@pytest.mark.parametrize("count", [12, 20])
+def test_more_separate_blobs_than_modes(count, caplog):
+    centres = 12 * np.stack(np.divmod(np.arange(count), 5), axis=1)
+    points, truth = datasets.make_blobs(100 * count, centers=centres, cluster_std=0.5, random_state=0)
+    result = diffusion_map(points)
+    assert f"{count} separate pieces" in caplog.text
+    assert adjusted_rand_score(truth, cluster(result, count).label) > 0.99
+
+
+@pytest.mark.parametrize("others", [1, 12])
+def test_a_trajectory_is_ordered_however_many_pieces_lie_apart(others):
+    generator = np.random.default_rng(others)
+    along = generator.random(1000)
+    points = 0.2 * generator.normal(size=(1000 + 100 * others, 5))
+    points[:1000, 0] += 20 * along
+    points[1000:, 1] += 15 * (1 + np.arange(100 * others) // 100)
+    times = pseudotime(diffusion_map(points), int(along.argmin())).values
+    assert spearmanr(times[:1000], along).statistic > 0.98
+    assert np.isnan(times[1000:]).all()

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from reference import assert_matches_dense, box, circle, dense_solve, kernel_matrix
+from reference import assert_matches_dense, box, dense_solve, kernel_matrix
 from scipy.signal import lfilter
 
 from dmapdist import InputError, SettingsError, diffusion_map, open_points
@@ -93,6 +93,23 @@ def test_methods_agree_on_error_bars(case):
     np.testing.assert_allclose(grid.rate_stderr, blocks.rate_stderr, rtol=0.02)
 
 
+def test_two_errors_cover_every_rate_of_a_series_with_thin_tails():
+    def series(seed):
+        return lfilter([0.19**0.5], [1, -0.9], np.random.default_rng(seed).normal(size=11_000))[1000:, None]
+
+    fits = [diffusion_map(series(seed), n_modes=3, epsilon=0.1) for seed in range(100)]
+    rates, errors = np.array([[fit.rate, fit.rate_stderr] for fit in fits]).transpose(1, 0, 2)
+    covered = (np.abs(rates - rates.mean(axis=0)) < 2 * errors).mean(axis=0)
+    assert np.isfinite(errors).all()
+    assert ((covered >= 0.9) & (covered <= 0.99)).all(), covered
+
+
+def test_two_errors_cover_a_double_rate():
+    fits = [diffusion_map(box(2000, [1.0], seed), n_modes=2, epsilon=1e-3, period=1) for seed in range(60)]
+    rates, errors = np.array([[fit.rate, fit.rate_stderr] for fit in fits]).transpose(1, 0, 2)
+    assert 0.9 <= (np.abs(rates - 2 * np.pi**2) < 2 * errors).mean() <= 0.99
+
+
 def test_error_bars_match_the_dense_formula():
     points = box(1500, [3.0, 0.5])
     result, dense = diffusion_map(points, epsilon=0.03, n_modes=3), dense_solve(points, 0.03)
@@ -104,13 +121,12 @@ def test_error_bars_match_the_dense_formula():
 @pytest.mark.parametrize(
     "arguments",
     [
-        {"points": circle(2000)},
         {"points": interval(0), "alpha": 0.5},
         {"points": box(500), "kernel": "adaptive"},
         {"points": np.sort(interval(0), axis=0)},
         {"points": np.random.default_rng(0).permutation(np.vstack([interval(0) + 9 * i for i in range(3)]))},
     ],
-    ids=["equal rates", "standard weights", "adaptive", "never mixes", "zero rates"],
+    ids=["standard weights", "adaptive", "never mixes", "zero rates"],
 )
 def test_no_error_bar_where_it_would_be_wrong(arguments):
     assert np.isnan(diffusion_map(**arguments, n_modes=2).rate_stderr).all()

@@ -1,13 +1,12 @@
 """Worker processes that die, join, or cannot do the job."""
 
 import os
-import signal
 import time
 
 import pytest
 import xarray as xr
 import zarr
-from faults import assert_same_answer, at_step, wait_until
+from faults import assert_same_answer, at_step, kill_one, wait_until
 from reference import box
 
 from dmapdist import ResourceError, Resources, SettingsError, TransientError, __version__, diffusion_map, open_points
@@ -26,12 +25,6 @@ needs_proc = pytest.mark.skipif(
 @pytest.fixture(scope="module")
 def expected():
     return diffusion_map(POINTS, **SETTINGS)
-
-
-def kill_one(client):
-    address, pid = min(client.run(os.getpid).items())
-    os.kill(pid, signal.SIGKILL)
-    wait_until(lambda: address not in client.nthreads())
 
 
 @pytest.fixture

@@ -13,7 +13,7 @@ from dmapdist.operators.grid import GRID_DIMENSIONS, Resolution
 # Past this, a fixed width leaves too many samples without neighbours for any affordable number of them.
 _MOST_GAUSSIAN_DIMENSIONS = 4.5
 # Thin tails leave a smaller share of the samples alone than this, or fewer than this many.
-_HEAVY_TAIL, _FEW_STRAYS = 0.005, 20
+_HEAVY_TAIL, _FEW_STRAYS = 0.003, 20
 # The Gaussian's cost is fair up to this many seconds on one core, plus this multiple of the adaptive kernel's.
 _FAIR_SECONDS, _FAIR_MULTIPLE = 10.0, 5.0
 # Below this share of the fair cost, blocks are too cheap for a pilot of the landmarks to matter.

@@ -97,7 +97,9 @@ class TileSolver(SampleSolver):
         fitting, layout, terms = self.fitting, self.layout, None
         if fitting.settings.alpha is None:
             terms = error_terms(fitting, layout, self.literal, layout.space.map(getattr, columns, "eigenvector"))
-            more["error_bars"] = ErrorBars(fitting.labelled, self.epsilon, modes.gaps, modes.next_gap)
+            more["error_bars"] = ErrorBars(
+                fitting.labelled, self.epsilon, modes.gaps, modes.next_gap, bool(fitting.target)
+            )
         return self.posted(modes, columns, terms, **more)
 
 

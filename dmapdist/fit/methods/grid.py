@@ -140,7 +140,7 @@ class GridSolver(Solver):
             bricks = spread_input(earlier, self.resolution) if earlier else None
             shared = self.grid, self.normalised, self.field, 1 / norms, bricks
             influence = runner.task(solves.influence_field, *shared)
-            error_bars = ErrorBars(fitting.labelled, self.epsilon, modes.gaps, modes.next_gap)
+            error_bars = ErrorBars(fitting.labelled, self.epsilon, modes.gaps, modes.next_gap, bool(fitting.target))
         reading = self.reading._replace(first_mode=1 + (KU if settings.alpha is None else K1))
         slim = runner.task(solves.slimmed, self.field, reading.first_mode, n_modes)
         arguments = [
