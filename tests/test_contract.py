@@ -49,7 +49,10 @@ def test_the_fit_is_the_dense_one_and_says_what_ran(case, result, dense):
 def test_the_order_of_rows_changes_nothing(case, result):
     other = fit(case, SHUFFLE)
     np.testing.assert_allclose(other.rate, result.rate, atol=2e-4 * float(result.rate.max()))
-    np.testing.assert_allclose(other.eigenvector[:, 0], result.eigenvector.values[SHUFFLE, 0], atol=0.01)
+    found, expected = other.eigenvector.values[:, 0], result.eigenvector.values[SHUFFLE, 0]
+    # Signs follow the samples' coordinates, and affinities have none.
+    sign = np.sign(found @ expected) if case == "precomputed" else 1
+    np.testing.assert_allclose(sign * found, expected, atol=0.01)
 
 
 def test_units_change_only_the_rates_units(case, result):
@@ -62,7 +65,8 @@ def test_transform_returns_the_modes_or_refuses(case, result):
         with pytest.raises(dmapdist.DmapError, match=r"kernel|affinities"):
             dmapdist.transform(result, POINTS[:5])
     else:
-        np.testing.assert_allclose(dmapdist.transform(result, POINTS[::9]), result.eigenvector[::9], atol=0.01)
+        found = dmapdist.transform(result, POINTS[::9]).eigenvector
+        np.testing.assert_allclose(found, result.eigenvector[::9], atol=0.01)
 
 
 def test_evolve(case, result, dense):

@@ -17,7 +17,10 @@ PACKAGE = Path(dmapdist.__file__).parent
 
 
 def imports(path):
-    for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+    """But for those that only a type checker makes."""
+    body = ast.parse(path.read_text(encoding="utf-8")).body
+    run = [part for part in body if not (isinstance(part, ast.If) and ast.unparse(part.test) == "TYPE_CHECKING")]
+    for node in ast.walk(ast.Module(run, [])):
         if isinstance(node, ast.ImportFrom):
             yield node.module.split(".")
         elif isinstance(node, ast.Import):
@@ -37,7 +40,6 @@ def test_layer_imports_only_from_below(layer):
 def test_no_circle_of_imports():
     modules = {path.relative_to(PACKAGE.parent).with_suffix("").parts: path for path in PACKAGE.rglob("*.py")}
     modules = {name[:-1] if name[-1] == "__init__" else name: path for name, path in modules.items()}
-    del modules["dmapdist",]  # It names every public function, for type checkers alone.
     graph = {name: {tuple(other) for other in imports(path)} & set(modules) for name, path in modules.items()}
     assert len(list(TopologicalSorter(graph).static_order())) == len(modules)
 

@@ -19,7 +19,7 @@ _SAMPLED_TERMS = 2**15
 # that, this small is accepted.
 _WELL_MIXED, _MIXED = 0.04, 0.25
 # Rates within this many errors of one another may be one multiple rate, split by chance.
-_SEPARATION = 5.0
+_SEPARATION = 6.0
 # A mode that lives in the tails depends on excursions so rare that the run may hold none, and its terms then show
 # no sign of them. So the error allows for this many more like the furthest seen (``benchmarks/quality.py``).
 _UNSEEN_EXCURSIONS = 3.2

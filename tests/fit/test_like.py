@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from reference import assert_matches_dense, box, circle, dense_solve
 
+import dmapdist
 from dmapdist import InputError, SettingsError, diffusion_map, open_points
 
 
@@ -74,3 +75,16 @@ def test_unsuitable_references():
         diffusion_map(box(300, sides=(1, 2, 3)), like=diffusion_map(box(300), n_modes=2))
     with pytest.raises(SettingsError, match="earlier result"):
         diffusion_map(box(300), like=box(300))
+
+
+def test_another_metric_is_refused():
+    old = diffusion_map(box(400) + 1, n_modes=2, kernel=dmapdist.GaussianKernel(metric="cosine"))
+    with pytest.raises(dmapdist.SettingsError, match="metric"):
+        diffusion_map(box(500) + 1, like=old, kernel=dmapdist.GaussianKernel(metric="euclidean"))
+
+
+def test_transform_follows_modes_that_were_reordered():
+    old = diffusion_map(circle(800), n_modes=4, epsilon=0.02)
+    new = diffusion_map(circle(1600), n_modes=4, like=old).isel(mode=[2, 0, 3, 1])
+    found = dmapdist.transform(new, circle(1600)[:50]).eigenvector
+    np.testing.assert_allclose(found, new.eigenvector[:50], atol=0.01)

@@ -1,8 +1,10 @@
 """Slow rates have their own digits, and the solver says what it could not do."""
 
+import re
+
 import numpy as np
 import pytest
-from reference import box, check_against_dense
+from reference import check_against_dense
 
 from dmapdist import ConvergenceError, diffusion_map
 
@@ -36,14 +38,11 @@ def test_a_cut_through_equal_eigenvalues_is_named(caplog):
     assert "n_modes" in caplog.text
 
 
-def test_a_convergence_error_quotes_its_criterion_and_keeps_its_checkpoint(tmp_path, caplog):
-    settings = {"epsilon": 0.002, "method": "blocks", "tol": 1e-9, "output": tmp_path / "fit.zarr"}
-    with pytest.raises(
-        ConvergenceError, match=r"its (residual|error bound) up to (\S+), against a target of"
-    ) as caught:
-        diffusion_map(box(700, (3.0, 0.3)), max_products=40, **settings)
-    found, target = (float(word.rstrip(".,")) for word in str(caught.value).split() if "e-" in word)
-    assert found > target
-    with caplog.at_level("INFO", "dmapdist"):
-        diffusion_map(box(700, (3.0, 0.3)), **settings)
-    assert "checkpoint: resuming" in caplog.text
+def test_a_convergence_error_quotes_its_criterion_and_keeps_its_checkpoint(tmp_path):
+    points = np.random.default_rng(0).normal(size=(3000, 10))
+    settings = {"epsilon": 3.0, "n_modes": 3, "output": tmp_path / "fit.zarr"}
+    with pytest.raises(ConvergenceError, match="Lanczos") as caught:
+        diffusion_map(points, max_products=9, **settings)
+    found, target = re.search(r"up to (\S+), against a target of (\S+)\. ", str(caught.value)).groups()
+    assert float(found) > float(target)
+    assert diffusion_map(points, **settings).attrs["resumed_from"] == "lanczos"

@@ -1,6 +1,7 @@
 """Worker processes that die, join, or cannot do the job."""
 
 import os
+import signal
 import time
 
 import pytest
