@@ -5,9 +5,11 @@ from itertools import count
 import numpy as np
 import pytest
 from contract import CASES, POINTS, SINK, SOURCE, fit
+from distributed import Client
 from faults import at_step, kill_one
 
 import dmapdist
+from dmapdist.jobs.cluster import local_cluster
 from dmapdist.reopened.session import Session
 
 ANALYSES = {
@@ -16,6 +18,13 @@ ANALYSES = {
     "evolve": lambda result, **where: dmapdist.evolve(result, POINTS, 1.0, **where),
     "transform": lambda result, **where: dmapdist.transform(result, POINTS[:300], **where),
 }
+
+
+@pytest.fixture
+def own_cluster():
+    """A new one for each test: Dask may close a nanny whose worker is killed twice within seconds."""
+    with local_cluster(2, "2GB") as cluster, Client(cluster, set_as_default=False) as client:
+        yield client
 
 
 @pytest.mark.parametrize("case", [case for case in CASES if case not in ("toy", "radial", "blocks")])

@@ -35,6 +35,8 @@ _NEGLIGIBLE_RATE = 0.01
 # Less is asked where narrowing has changed nothing.
 _LEAKY_GAP, _LEAKY_RATIO = 0.05, 7
 _LEAKY_IF_NARROWING_HELPS = 2
+# Nor does a width at which the graph's slowest mode is no slower than one with this many times its gap there.
+_CLEARLY_FASTER, _SEPARATE_GAP = 1.7, 1e-6
 
 
 class Width(NamedTuple):
@@ -168,9 +170,11 @@ def unbridged_width(profile: Profile, balanced: float, narrowest: float, rows: A
     if excesses([*every[::4], every[-1]])[0] <= _BRIDGED or excesses(every, sceptical=True)[0] <= _BRIDGED:
         return plain._replace(always_bridges=bool(leak > 1))
     found = excesses(every)
-    chosen = float(ladder[np.argmax(found <= _UNBRIDGED * max(found.min(), 1))])
+    chosen = int(np.argmax(found <= _UNBRIDGED * max(found.min(), 1)))
+    gaps, faster = measured(chosen)[0], modes.gaps > _CLEARLY_FASTER * modes.gaps[0] + _SEPARATE_GAP
+    overtaken = gaps[0] > gaps[faster].min(initial=np.inf) / _UNBRIDGED
     reason = f"a width of {balanced:.3g} would bridge what the samples' neighbours keep apart"
-    return Width(chosen, reason, bool(leak > _LEAKY_IF_NARROWING_HELPS))
+    return Width(float(ladder[chosen]), reason, bool(overtaken or leak > _LEAKY_IF_NARROWING_HELPS))
 
 
 def leaves_bulk_apart(profile: Profile, epsilon: float) -> bool:

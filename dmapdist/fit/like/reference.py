@@ -82,11 +82,8 @@ def _check_same_preparation(asked: Recipe, earlier: Recipe) -> None:
         if getattr(asked, name) not in (getattr(Recipe(), name), getattr(earlier, name))
     ]
     # Standardising mixes the data's spread into the scale, after which the weights alone cannot be compared.
-    if (
-        asked.scale is not None
-        and not (earlier.standardize or earlier.shares)
-        and not np.array_equal(asked.scale, earlier.scale)
-    ):  # type: ignore[arg-type]
+    comparable = asked.scale is not None and not (earlier.standardize or earlier.shares)
+    if comparable and not np.array_equal(asked.scale, earlier.scale):  # type: ignore[arg-type]
         changed.append("feature_weights")
     if asked.variables and asked.shares != earlier.shares:
         changed.append("variable_weights")
