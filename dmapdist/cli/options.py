@@ -37,7 +37,7 @@ def add_settings_options(parser: argparse.ArgumentParser) -> None:
     )  # fmt: skip
     group.add_argument("--target", choices=["uniform"], help="the invariant density (default: the samples' own)")
     group.add_argument("--kernel", help="auto, gaussian, adaptive or variable (default: auto)")
-    group.add_argument("--method", help="auto, blocks, grid or landmarks (default: auto)")
+    group.add_argument("--method", help="auto, blocks, grid, landmarks or sparse (default: auto)")
     group.add_argument("--tol", type=float, help="error allowed in each rate, relative to the largest (default: 1e-4)")
     group.add_argument("--min-cluster-size", type=int, metavar="N", help="set aside smaller stray groups; 1 keeps all")
     group.add_argument("--like", metavar="RESULT", help="reuse its epsilon and kernel, start from it, align to it")

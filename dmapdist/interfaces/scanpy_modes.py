@@ -82,6 +82,6 @@ def _damping(modes: Array, weights: Array) -> Array:
 
     from_first = distances(np.linalg.norm(places, axis=1).argmax())
     third = (from_first + distances(from_first.argmax())).argmax()
-    reach = np.abs(modes).max(axis=0)
+    largest = np.abs(modes).max(axis=0)
     on_lobe = np.abs(modes[third, :_SEEN_BY_SCANPY]).max() > _NARROW
-    return np.minimum(_USUAL / reach, 1) if on_lobe else np.ones(len(reach))
+    return np.minimum(_USUAL / largest, 1) if on_lobe else np.ones(len(largest))

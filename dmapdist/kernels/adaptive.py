@@ -99,7 +99,9 @@ def search_neighbours(layout: Layout, spans: Parts, neighbors: int, features: in
             found_share = recall(np.concatenate(space.collect(_squared, searched, testing)), exact)
         if found_share >= LEAST_RECALL:
             return space.map(_neighbours, searched), found_share
-        effort = effort._replace(reach=min(1.3 * effort.reach, 1.0), cells=min(3 * effort.cells, EXACT.cells))
+        effort = effort._replace(
+            thoroughness=min(1.3 * effort.thoroughness, 1.0), cells=min(3 * effort.cells, EXACT.cells)
+        )
 
 
 def _take(points: Array, rows: slice) -> Array:

@@ -16,7 +16,7 @@ from dmapdist.runtime.partitioned import Partitioned, Parts
 from dmapdist.runtime.runner import Handle, Routes
 
 EXACT = Effort(1.0, EVERY_CELL)
-_REACHES = (0.03, 0.06, 0.1, 0.14, 0.18, 0.22, 0.27, 0.33, 0.4, 0.5, 0.7)
+_THOROUGHNESSES = (0.03, 0.06, 0.1, 0.14, 0.18, 0.22, 0.27, 0.33, 0.4, 0.5, 0.7)
 # In multiplications: what a pair costs besides its features, and what missing all of a query's neighbours is worth.
 _WORK_PER_PAIR, _WORK_PER_MISS = 60, 3e7
 _LEAST_RECALL, _SPARE_CELLS = 0.97, 384
@@ -71,13 +71,13 @@ class Index:
         if queries**2 * (features + _WORK_PER_PAIR) <= _EXACT_WORK:
             return EXACT
         exact, chosen, least = self.exact_distances(probes, count), EXACT, np.inf
-        for reach in _REACHES:
-            parts = self.space.runner.gather(self.search(probes, count, Effort(reach, EVERY_CELL)).handles)
+        for thoroughness in _THOROUGHNESSES:
+            parts = self.space.runner.gather(self.search(probes, count, Effort(thoroughness, EVERY_CELL)).handles)
             found_share = recall(np.concatenate([found.squared for found, _ in parts]), exact)
             scanned = sum(scanned for _, scanned in parts) / len(exact)
             work = scanned * (features + _WORK_PER_PAIR)
             if found_share >= _LEAST_RECALL and (cost := work + _WORK_PER_MISS * (1 - found_share)) < least:
-                chosen, least = Effort(reach, _SPARE_CELLS + int(scanned / 16)), cost
+                chosen, least = Effort(thoroughness, _SPARE_CELLS + int(scanned / 16)), cost
             if 1.2 * work >= least:
                 break
         return chosen
@@ -112,7 +112,7 @@ def _search_home(
         shape = len(queries), count
         return Found(np.full(shape, -1), np.full(shape, np.inf)), np.full(len(queries), np.inf), 0
     found, reach, scanned = search_home(cells, queries, count, effort)
-    if effort.reach >= 1:
+    if effort.thoroughness >= 1:
         # Cells are Voronoi cells only within a partition, so this one's centres bound nothing elsewhere.
         reach = np.full(len(queries), np.inf)
     return _numbered(found, first), reach, scanned
@@ -137,7 +137,7 @@ def _visitors(
     """The queries that must visit each partition."""
     foreign = directory.owners != number
     wanted = np.zeros((partitions, len(queries)), bool)
-    if cells is None or effort.reach >= 1:
+    if cells is None or effort.thoroughness >= 1:
         wanted[np.unique(directory.owners[foreign])] = True
     elif foreign.any():
         centres, owners = directory.centres[foreign], directory.owners[foreign]

@@ -82,14 +82,14 @@ def standard_error(replicates: Array) -> Array:
     blocks = len(replicates)
     deviations = replicates - replicates.mean(axis=0)
     squares = np.square(deviations).sum(axis=0)
-    total, reach, correlated = squares, np.ones(squares.shape), np.ones(squares.shape, bool)
+    total, lags, correlated = squares, np.ones(squares.shape), np.ones(squares.shape, bool)
     for lag in range(1, min(_LONGEST_MEMORY, blocks // 4) + 1):
         products = (deviations[lag:] * deviations[:-lag]).sum(axis=0)
         # Covariances count until the first that chance explains.
         correlated &= products > squares / (2 * np.sqrt(blocks))
-        total, reach = total + 2 * products * correlated, reach + 2 * correlated
-    # Deviations from the blocks' own mean lack the share reach / blocks of their variance.
-    return np.sqrt(total / (1 - reach / blocks)) * (blocks - 1) / blocks
+        total, lags = total + 2 * products * correlated, lags + 2 * correlated
+    # Deviations from the blocks' own mean lack the share lags / blocks of their variance.
+    return np.sqrt(total / (1 - lags / blocks)) * (blocks - 1) / blocks
 
 
 def _sum_by_block(

@@ -95,11 +95,11 @@ def forecast(
             labels["bin"] = xr.Variable("bin", (edges[1:] + edges[:-1]) / 2, {"long_name": "centre", "units": units})
 
         width = steps * (2 * values.width + (0 if edges is None else len(edges) - 1))
-        reach = Interpolation(session, queries, 1, wide=width)
-        answer, scratch = session.answer(queries.frame, reach.pieces, specs), session.scratch
-        batches = _forecast_batches(session, scratch, table, queries.table, reach.pieces, steps, edges)
-        answer.put(partial(_rows, scratch, batches, steps, edges), [(piece, piece) for piece in reach.pieces])
-        reach.fill(answer, lambda _: session.table("weight"), _isolated)
+        interpolation = Interpolation(session, queries, 1, wide=width)
+        answer, scratch = session.answer(queries.frame, interpolation.pieces, specs), session.scratch
+        batches = _forecast_batches(session, scratch, table, queries.table, interpolation.pieces, steps, edges)
+        answer.put(partial(_rows, scratch, batches, steps, edges), [(piece, piece) for piece in interpolation.pieces])
+        interpolation.fill(answer, lambda _: session.table("weight"), _isolated)
         return answer.finish(labels, {})
 
     return in_session(work, fitted, client, resources, output, overwrite, values.width)

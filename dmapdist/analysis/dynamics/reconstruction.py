@@ -67,8 +67,8 @@ def reconstruct(
         answer = session.answer(frame, pieces, maps.specs)
         tables = session.table("eigenvector"), session.share(places), session.share(inner)
         make = partial(_rows, *tables, shared, moments.means, white, lags, maps.dtype)
-        reach = np.searchsorted(places, [(piece.start, piece.stop + lags[-1]) for piece in pieces]).tolist()
-        answer.put(make, [(piece, piece, slice(*samples)) for piece, samples in zip(pieces, reach, strict=True)])
+        spans = np.searchsorted(places, [(piece.start, piece.stop + lags[-1]) for piece in pieces]).tolist()
+        answer.put(make, [(piece, piece, slice(*samples)) for piece, samples in zip(pieces, spans, strict=True)])
         share = {"explained_variance": judged.explained(mix)}
         found = maps.select(answer.finish(maps.labels, share)).assign_attrs(share)
         if not labelled:

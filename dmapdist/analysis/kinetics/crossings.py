@@ -50,11 +50,11 @@ def measured_rate(session: Session, chances: Table, between: Table, lag: int) ->
 
 def _sum_windows(basis: Table, segments: Table, weights: Table, lag: int, count: int, rows: range) -> Array:
     """For the lag and its half, the products of the basis' steps and their sums. Then the sums of it and of 1."""
-    reach = slice(rows.start, min(rows.stop + lag, count))
-    values, runs = basis[reach], segments[reach][:, 0]
+    with_lag = slice(rows.start, min(rows.stop + lag, count))
+    values, runs = basis[with_lag], segments[with_lag][:, 0]
     index, last, inside = np.arange(len(values)), len(values) - 1, values[:, 1] == 0
     size, width = max(len(values) - lag, 0), values.shape[1]
-    masses = weights[reach][:size, 0] * (runs[:size] == runs[lag:])
+    masses = weights[with_lag][:size, 0] * (runs[:size] == runs[lag:])
     following = np.minimum.accumulate(np.where(inside, index, last)[::-1])[::-1][:size]
     preceding = np.maximum.accumulate(np.where(inside, index, 0))
     # In the source or the sink, the basis' first column is 0 or 1.

@@ -28,6 +28,7 @@ _SOLVERS: dict[str, Callable[[Fitting, Plan], Solver]] = {
     "blocks": BlockSolver,
     "grid": GridSolver,
     "landmarks": LandmarkSolver,
+    "sparse": SparseSolver,
 }
 _FEWEST_ROWS_FOR_A_RIDER = 50_000
 
@@ -84,5 +85,4 @@ def _open_solver(fitting: Fitting, plan: Plan) -> Solver:
     fitting.runner.expect(plan.chosen.work)
     if not plan.resolution:
         fitting.survey.rider_totals.clear()
-    is_sparse = plan.choice.kernel.gaussian(1.0, fitting.period) is None
-    return (SparseSolver if is_sparse else _SOLVERS[plan.chosen.method])(fitting, plan)
+    return _SOLVERS[plan.chosen.method](fitting, plan)

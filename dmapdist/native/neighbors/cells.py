@@ -34,7 +34,7 @@ class Cells(NamedTuple):
 
 
 class Effort(NamedTuple):
-    reach: float
+    thoroughness: float
     cells: int
     """How many cells near a tile of queries are considered at all."""
 
@@ -80,7 +80,9 @@ def search_home(cells: Cells, queries: Array, count: int, effort: Effort) -> tup
             batch, centres, cells.spreads, scale, _FIRST_CELLS, most if most == EVERY_CELL else listed
         )
         scanned += _scan(cells, batch, np.repeat(np.arange(len(batch)), first.shape[1]), first.ravel(), best)
-        reach[rows] = np.maximum(distances[:, 0] + 2 * effort.reach * np.sqrt(best.squared[:, -1]), distances[:, -1])
+        reach[rows] = np.maximum(
+            distances[:, 0] + 2 * effort.thoroughness * np.sqrt(best.squared[:, -1]), distances[:, -1]
+        )
         query, cell = cells_within(batch, centres, scale, reach[rows], most)
         known = first[query, 0] == cell
         # Those whose list lacked even their own cell.
