@@ -12,11 +12,11 @@ from dmapdist.checks import check_time, check_whole
 from dmapdist.errors import SettingsError
 from dmapdist.progress import stage
 from dmapdist.reopened.answers import Spec
-from dmapdist.reopened.chain import deliver, open_chain
+from dmapdist.reopened.chains.chain import deliver, open_chain
+from dmapdist.reopened.chains.spectral import Spectral
 from dmapdist.reopened.fitted import Fitted, Result, Values
 from dmapdist.reopened.new_points import describe, value_columns
 from dmapdist.reopened.session import Client, Output, Session, in_session
-from dmapdist.reopened.spectral import Spectral
 from dmapdist.resources import Resources
 from dmapdist.runtime.tables import Table, split_columns
 from dmapdist.solvers.functions import Scalar

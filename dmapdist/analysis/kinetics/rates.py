@@ -16,11 +16,11 @@ from dmapdist.inputs.prepare.metrics import maps_rows
 from dmapdist.progress import log
 from dmapdist.reopened.answers import Spec
 from dmapdist.reopened.blocks_of_time import block_sums
-from dmapdist.reopened.chain import Chain
+from dmapdist.reopened.chains.chain import Chain
+from dmapdist.reopened.chains.spectral import Spectral
 from dmapdist.reopened.fitted import Fitted, Result
 from dmapdist.reopened.refitting import with_resolved_rates
 from dmapdist.reopened.session import Client, Output, Session, in_session
-from dmapdist.reopened.spectral import Spectral
 from dmapdist.resources import Resources
 from dmapdist.runtime.tables import Derived, Table
 

@@ -11,7 +11,7 @@ from dmapdist.arrays import Array, Rows
 from dmapdist.errors import InputError
 from dmapdist.progress import stage
 from dmapdist.reopened.answers import Spec
-from dmapdist.reopened.chain import Chain, deliver, open_chain
+from dmapdist.reopened.chains.chain import Chain, deliver, open_chain
 from dmapdist.reopened.components import find_components
 from dmapdist.reopened.fitted import Fitted, Result
 from dmapdist.reopened.refitting import with_resolved_rates

@@ -13,8 +13,8 @@ from dmapdist.native.lattice.bricks import Field
 from dmapdist.operators.absorbing import absorbing_correction
 from dmapdist.operators.grid import Factor, Grid, group_sites
 from dmapdist.operators.grid_bypass import BypassedFactor, bypass_on_grid
+from dmapdist.reopened.chains.spectral import Spectral
 from dmapdist.reopened.on_lattice import Covering, OnLattice
-from dmapdist.reopened.spectral import Spectral
 from dmapdist.runtime.partitioned import Parts, on_arrays
 from dmapdist.runtime.runner import Handle
 from dmapdist.runtime.staging import StagedArray

@@ -11,8 +11,8 @@ from dmapdist.native.tiles.tiling import TILE
 from dmapdist.operators.absorbing import absorbing_correction
 from dmapdist.operators.bypass import bypass, without
 from dmapdist.operators.coarse import ever_wider_groups, model_memory, spans_of
+from dmapdist.reopened.chains.spectral import Spectral
 from dmapdist.reopened.session import Session
-from dmapdist.reopened.spectral import Spectral
 from dmapdist.runtime.partitioned import Parts
 from dmapdist.runtime.runner import Handle
 from dmapdist.runtime.shuffle import Layout

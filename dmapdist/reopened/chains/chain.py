@@ -10,12 +10,12 @@ from dmapdist.arrays import Array, Rows
 from dmapdist.operators.blocks import build_blocks
 from dmapdist.operators.bypass import gaussian_border, graph_border
 from dmapdist.reopened.answers import Answer
-from dmapdist.reopened.lattice_chain import LatticeChain
+from dmapdist.reopened.chains.on_samples import SampleChain
+from dmapdist.reopened.chains.on_sites import LatticeChain
+from dmapdist.reopened.chains.spectral import Spectral
 from dmapdist.reopened.on_lattice import open_lattice
-from dmapdist.reopened.sample_chain import SampleChain
 from dmapdist.reopened.session import Session
 from dmapdist.reopened.smoothing import Smoothed, tile_kernel
-from dmapdist.reopened.spectral import Spectral
 from dmapdist.reopened.stepping import Stepper
 from dmapdist.runtime.tables import Derived, Stored, Table
 

@@ -1,0 +1,1 @@
+"""The Markov chain of a reopened result, and functions of it."""
