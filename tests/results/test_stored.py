@@ -12,7 +12,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import zarr
-from reference import check_against_dense, even_circle
+from reference import check_against_dense, dense_solve, even_circle
 
 import dmapdist
 from dmapdist.cli import main
@@ -35,6 +35,22 @@ def test_format_1_opens_and_serves(tmp_path, name):
     np.testing.assert_allclose(dmapdist.transform(tmp_path, POINTS).eigenvector, result.eigenvector, atol=1e-3)
     if name != "adaptive":
         check_against_dense(result, POINTS)
+
+
+@pytest.mark.parametrize("name", ["1-strays", "2-strays", "2-adaptive"])
+def test_strays_keep_the_weights_that_their_format_stored(tmp_path, name):
+    """Made from ``POINTS`` with a near and a far sample more."""
+    zipfile.ZipFile(Path(__file__).parent / "stored" / f"format-{name}.zip").extractall(tmp_path)
+    result, points = dmapdist.open_result(tmp_path).load(), np.vstack([POINTS, [[2.6, 0.0], [40.0, 0.0]]])
+    assert result.attrs["format_version"] == int(name[0])
+    assert result.isolated[-1]
+    weights = ~result.isolated.values if name[0] == "1" else np.ones(82)
+    np.testing.assert_allclose(result.weight, weights / weights.sum())
+    np.testing.assert_allclose(dmapdist.transform(result, POINTS).eigenvector, result.eigenvector[:80], atol=1e-3)
+    if "strays" in name:
+        dense, sink = dense_solve(points[:81], 0.1, weights=weights[:81]), points[:, 0] < -1
+        times = np.linalg.solve(np.eye(81) - dense.markov * ~sink[:81, None], 0.1 * ~sink[:81])
+        np.testing.assert_allclose(dmapdist.passage_time(result, sink)[:81], times, rtol=1e-3)
 
 
 def test_format_1_with_the_cosine_metric_still_ignores_length(tmp_path):
