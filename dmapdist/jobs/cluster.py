@@ -8,6 +8,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
+import dask
 from distributed import Client, LocalCluster, Security
 from distributed.comm.core import FatalCommClosedError
 
@@ -57,6 +58,8 @@ def open_client(resources: Resources, **cluster: Any) -> Iterator[Client | None]
     """Takes the fields of ``ClusterOptions``. None stands for Dask's threads."""
     options = ClusterOptions(**cluster)
     with ExitStack() as stack:
+        # A client that fails to connect leaves Dask set to use it, which would break the caller's own arrays.
+        stack.enter_context(dask.config.set(scheduler=dask.config.get("scheduler", None)))
         if options.scheduler is not None:
             client = _connect(options, timeout=min(max(resources.worker_timeout, 2), 30))
             stack.callback(_leave, client)

@@ -145,7 +145,8 @@ def register(kind: Kind) -> Kind:
 
 def as_kernel(kernel: Kernel | str) -> Kernel:
     if isinstance(kernel, Kernel):
-        if type(kernel) not in _KINDS.values():
+        # By name, since a notebook's cell may define the class again.
+        if type(kernel).__qualname__ not in {kind.__qualname__ for kind in _KINDS.values()}:
             raise SettingsError(f"The kernel class {type(kernel).__name__} is unknown. The kernels are: {_names()}.")
         return kernel
     try:

@@ -38,7 +38,7 @@ class VariableKernel(Kernel):
     """
 
     name = "variable"
-    epsilon_share = 1 / (3 * _DENSITY_WIDENING)
+    epsilon_share = 1 / (4 * _DENSITY_WIDENING)
     beta: float = -0.5
     dimension: float | None = None
 

@@ -147,7 +147,11 @@ def test_worker_killed_during_an_exchange(victims, expected, monkeypatch, seed, 
     wait_until_clean(victims)
 
 
-def test_ctrl_c_in_the_middle_of_a_round_saves_a_checkpoint(victims, expected, monkeypatch, tmp_path):
+def test_ctrl_c_in_the_middle_of_a_round_saves_a_checkpoint(victims, expected, monkeypatch, tmp_path, request):
+    # A library may have set its own handler, and a job in the background ignores the signal.
+    earlier = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, earlier))
+
     def interrupt_the_next_round():
         monkeypatch.setattr("dmapdist.fit.checkpoints.SHARE_OF_RUN", 0)
         gather = Crew.gather

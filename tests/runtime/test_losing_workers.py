@@ -16,7 +16,7 @@ ANALYSES = {
     "committor": lambda result, **where: dmapdist.committor(result, SOURCE, SINK, **where),
     "passage_time": lambda result, **where: dmapdist.passage_time(result, SINK, **where),
     "evolve": lambda result, **where: dmapdist.evolve(result, POINTS, 1.0, **where),
-    "transform": lambda result, **where: dmapdist.transform(result, POINTS[:300], **where),
+    "transform": lambda result, **where: dmapdist.transform(result, POINTS[:300], **where).eigenvector,
 }
 
 
@@ -29,9 +29,9 @@ def own_cluster():
 
 @pytest.mark.parametrize("case", [case for case in CASES if case not in ("toy", "radial", "blocks")])
 def test_a_fit(victims, case):
-    with at_step("sinkhorn: done", lambda: kill_one(victims)) as lines:
+    with at_step("lanczos: product 2", lambda: kill_one(victims)) as lines:
         result = fit(case, client=victims)
-    assert any(line.startswith("sinkhorn: done") for line in lines)
+    assert any(line.startswith("lanczos: product 2") for line in lines)
     np.testing.assert_allclose(result.rate, fit(case).rate, atol=2e-4 * float(result.rate.max()))
 
 
