@@ -123,6 +123,7 @@ def test_a_feature_of_faint_noise_changes_nothing(features):
 @pytest.mark.parametrize("spacing", [5, 12, 40])
 @pytest.mark.parametrize("count", [12, 20])
 def test_more_separate_blobs_than_modes(count, spacing, caplog):
+    caplog.set_level("WARNING", "dmapdist")
     centres = spacing * np.stack(np.divmod(np.arange(count), 5), axis=1)
     points, truth = datasets.make_blobs(100 * count, centers=centres, cluster_std=0.5, random_state=0)
     result = diffusion_map(points)

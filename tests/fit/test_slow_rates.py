@@ -30,6 +30,7 @@ def test_many_slow_rates_beside_fast_ones():
 
 
 def test_a_cut_through_equal_eigenvalues_is_named(caplog):
+    caplog.set_level("WARNING", "dmapdist")
     side = np.arange(30) * 2 * np.pi / 30
     torus = np.stack(np.meshgrid(side, side), -1).reshape(-1, 2)
     diffusion_map(torus, n_modes=4, period=2 * np.pi, epsilon=0.1)

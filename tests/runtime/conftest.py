@@ -22,7 +22,7 @@ def victims(own_cluster, partitions, monkeypatch):
     monkeypatch.setattr(checkpoints, "SHARE_OF_RUN", 1e9)
     monkeypatch.setattr(watch, "POLL_SECONDS", 0.05)
     own_cluster.cluster.scale(2)
-    own_cluster.wait_for_workers(2)
+    own_cluster.wait_for_workers(2, timeout=90)
     return own_cluster
 
 

@@ -25,6 +25,8 @@ def own_cluster():
     """A new one for each test: Dask may close a nanny whose worker is killed twice within seconds."""
     with local_cluster(2, "2GB") as cluster, Client(cluster, set_as_default=False) as client:
         yield client
+        # Closing a nanny in the middle of its restart can hang.
+        client.wait_for_workers(2, timeout=60)
 
 
 @pytest.mark.parametrize("case", [case for case in CASES if case not in ("toy", "radial", "blocks")])
