@@ -10,7 +10,7 @@ from dmapdist.errors import SettingsError
 
 @dataclass(frozen=True)
 class Resources:
-    """How a job may run. A borrowed cluster is never restarted or reconfigured.
+    """How a job may run. A borrowed cluster is never restarted, and its settings are as before afterwards.
 
     Parameters
     ----------
@@ -23,7 +23,7 @@ class Resources:
     max_workers
         The most workers, or threads, to use.
     priority
-        Dask's priority for the job's tasks.
+        Dask's priority for the job's tasks, which are its passes over the data.
     worker_timeout
         Seconds to wait when the cluster has no workers, or for a frozen worker or scheduler.
     storage_options
