@@ -4,7 +4,7 @@ import numpy as np
 from scipy.sparse.linalg import LinearOperator, eigsh
 
 import dmapdist
-from benchmarks.harness import CORES, fit, folder, peak_memory, real_data, report, sphere, store_points, timed, workers
+from benchmarks.harness import CORES, fit, folder, real_data, report, sphere, store_points, timed, workers
 from dmapdist.native.tiles.gaussian import Gaussian
 from dmapdist.native.tiles.tiling import sort_into_tiles
 from dmapdist.operators.blocks import build_blocks
@@ -110,19 +110,3 @@ def bench_dihedrals() -> None:
             settings = {"n_modes": 6, "epsilon": 0.05, "period": 2 * np.pi, "min_cluster_size": 1, "method": "blocks"}
             seconds, result = fit(source, output=place / "out", client=client, **settings)
             report(seconds=seconds, error=float(np.abs(result.rate.values - fourier).max() / fourier.max()))
-
-
-def bench_scaling() -> None:
-    """a million samples on the sphere at ε = 3e-4, Zarr to Zarr, on workers of 1.5 GB"""
-    seconds = {}
-    with folder() as place:
-        source = store_points(place / "in", sphere, 10**6)
-        for count in (2, 1):
-            with workers(count, "1.5GB") as client, peak_memory() as peaks:
-                settings = {"epsilon": 3e-4, "method": "blocks", "overwrite": True}
-                seconds[count], result = fit(source, output=place / "out", client=client, **settings)
-            counts = {
-                name: result.attrs[name] for name in ("sinkhorn_products", "lanczos_products", "bytes_per_product")
-            }
-            report(workers=count, seconds=seconds[count], worker_peak_gb=peaks.child, **counts)
-        report(speed_up=seconds[1] / seconds[2], rates=result.rate.values.round(3))

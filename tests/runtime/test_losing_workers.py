@@ -31,9 +31,10 @@ def own_cluster():
 
 @pytest.mark.parametrize("case", [case for case in CASES if case not in ("toy", "radial", "blocks")])
 def test_a_fit(victims, case):
-    with at_step("lanczos: product 2", lambda: kill_one(victims)) as lines:
+    step = "sinkhorn: done" if case == "grid" else "lanczos: product 2"  # The grid solves within one task.
+    with at_step(step, lambda: kill_one(victims)) as lines:
         result = fit(case, client=victims)
-    assert any(line.startswith("lanczos: product 2") for line in lines)
+    assert any(line.startswith(step) for line in lines)
     np.testing.assert_allclose(result.rate, fit(case).rate, atol=2e-4 * float(result.rate.max()))
 
 
