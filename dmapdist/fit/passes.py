@@ -7,9 +7,10 @@ import numpy as np
 from dask.utils import format_bytes
 
 from dmapdist.errors import ResourceError
+from dmapdist.inputs.formats.slabs import HUGE_BYTES
 from dmapdist.inputs.formats.zarr_stores import StoredArray
 from dmapdist.inputs.points import Points
-from dmapdist.inputs.prepare.moments import tasks_for
+from dmapdist.inputs.prepare.moments import WHOLE_COVARIANCE, tasks_for
 from dmapdist.inputs.views import steps
 from dmapdist.runtime.runner import Runner
 from dmapdist.storage.places import found_in
@@ -19,12 +20,9 @@ _COPIES_OF_A_CHUNK = 2.3
 _COPIES_OF_A_PIECE = 2
 _COPIES_OF_A_STEP = 5
 _COPIES_OF_MOMENTS, _SPARE_VECTORS = 4, 90
-_WHOLE_COVARIANCE = 1500
 _BYTES_PER_ROW = 100
 """Weights, hashes and the result's columns besides the modes."""
 _BYTES_PER_TEXT = 150
-_TAKEN_IN_TURNS = 2**27
-"""A process decodes one chunk at a time if they are larger than this."""
 
 
 def require_room_to_read(points: Points, runner: Runner) -> None:
@@ -63,12 +61,12 @@ def _decoding(points: Points, runner: Runner) -> float:
         chunk = math.prod(map(min, array.chunks, array.shape))
         at_once = min(runner.threads / runner.workers, math.prod(array.shape) / max(chunk, 1))
         size = chunk * array.dtype.itemsize
-        largest = max(largest, size if size > _TAKEN_IN_TURNS else size * at_once)
+        largest = max(largest, size if size > HUGE_BYTES else size * at_once)
     return _COPIES_OF_A_CHUNK * largest
 
 
 def _moments(points: Points) -> float:
     """Each task returns a covariance or, where that would be too large, its product with a block of vectors."""
     features = points.features
-    size = 8 * features * (features if features <= _WHOLE_COVARIANCE else 3 * (points.recipe.pca or 0) + _SPARE_VECTORS)
+    size = 8 * features * (features if features <= WHOLE_COVARIANCE else 3 * (points.recipe.pca or 0) + _SPARE_VECTORS)
     return size * (min(tasks_for(size), len(steps(points.values.shape))) + _COPIES_OF_MOMENTS)

@@ -10,7 +10,7 @@ from dmapdist.errors import SettingsError
 from dmapdist.extras import require
 from dmapdist.inputs.matching import listed
 from dmapdist.interfaces.binning import bin_samples
-from dmapdist.interfaces.summary import separating
+from dmapdist.reopened.fitted import separating
 
 _MOST_DOTS = 20_000
 _CELLS = 256

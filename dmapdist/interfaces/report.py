@@ -12,7 +12,8 @@ import xarray as xr
 
 from dmapdist.extras import require
 from dmapdist.interfaces import plots
-from dmapdist.interfaces.summary import Table, separating, summarise
+from dmapdist.interfaces.summary import Table, summarise
+from dmapdist.reopened.fitted import separating
 
 OPENING = '<!doctype html><html lang="en"><head><meta charset="utf-8"><meta name="generator" content="dmapdist">'
 _HEAD = """

@@ -11,6 +11,7 @@ from dmapdist.errors import InputError
 from dmapdist.inputs.matching import listed
 from dmapdist.inputs.prepare.metrics import maps_rows, metric_named
 from dmapdist.inputs.prepare.recipe import Recipe
+from dmapdist.reopened.fitted import separating
 
 _SETTINGS = ("epsilon", "kernel", "metric", "method", "alpha", "period", "tol", "target", "min_cluster_size", "seed")
 _SHOWN_ELSEWHERE = ("preparation", "time_step", "time_units", "piece_count", "separating_modes", "isolated_count")
@@ -72,11 +73,6 @@ def summarise(result: xr.Dataset) -> list[Table]:
         Table("Run", take(left)),
     ]
     return [table for table in tables if table.rows]
-
-
-def separating(result: xr.Dataset) -> Array:
-    """Per mode, whether it only tells groups apart. In format 1 only the unresolved ones are known to."""
-    return (result["mode"].values <= result.attrs.get("separating_modes", 0)) | result["unresolved"].values
 
 
 def as_text(result: xr.Dataset) -> str:

@@ -123,8 +123,7 @@ class Fitted:
     @property
     def separating(self) -> int:
         """How many of the modes only tell groups apart."""
-        slow = self.result["mode"].values <= self.result.attrs.get("separating_modes", 0)
-        return int(np.count_nonzero(slow | self.unresolved))
+        return int(np.count_nonzero(separating(self.result)))
 
     @property
     def eigenvalues(self) -> Array:
@@ -263,3 +262,8 @@ def _as_array(given: Any, what: str) -> Any:
     if np.ma.is_masked(given):
         return given.astype(float).filled(np.nan)
     return as_numpy(given, what)
+
+
+def separating(result: xr.Dataset) -> Array:
+    """Per mode, whether it only tells groups apart. In format 1 only the unresolved ones are known to."""
+    return (result["mode"].values <= result.attrs.get("separating_modes", 0)) | result["unresolved"].values

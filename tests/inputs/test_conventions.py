@@ -223,7 +223,7 @@ def test_limits(tmp_path, monkeypatch):
 def test_tall_chunks_are_decoded_once(monkeypatch, chunks, reads):
     monkeypatch.setattr(slabs, "_LEAST_BYTES", 100)
     monkeypatch.setattr(slabs, "_SMALL_BYTES", 500)
-    monkeypatch.setattr(slabs, "_HUGE_BYTES", 2000)
+    monkeypatch.setattr(slabs, "HUGE_BYTES", 2000)
     calls, read = [], StoredArray._read
     monkeypatch.setattr(StoredArray, "_read", lambda *given: calls.append(1) or read(*given))
     values = open_points(zarr.array(TABLE, chunks=chunks)).values

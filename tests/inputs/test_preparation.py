@@ -64,7 +64,7 @@ def test_every_step_in_order(container, monkeypatch):
 
 
 def test_wide_pca_needs_no_covariance_matrix(monkeypatch):
-    monkeypatch.setattr(moments, "_WHOLE_COVARIANCE", 10)
+    monkeypatch.setattr(moments, "WHOLE_COVARIANCE", 10)
     table = RANDOM.normal(size=(200, 400)) / np.arange(1, 401) ** 0.5
     np.testing.assert_allclose(rows(open_points(table, pca=4)), principal_components(table, 4), atol=2e-3)
 

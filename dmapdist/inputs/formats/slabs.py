@@ -21,7 +21,7 @@ _SMALL_BYTES = 2**25
 """Up to this a slab stays in memory. Above, it goes into a temporary file."""
 _FEW_SLABS = 2
 """A longer read wastes little on the slabs that it cuts."""
-_HUGE_BYTES = 2**27
+HUGE_BYTES = 2**27
 _PARTS_OF_HUGE = 4
 """Zarr holds a chunk as stored, as decoded, and the part that was asked for."""
 _SHARE_OF_DISK = 1 / 8
@@ -51,7 +51,7 @@ class Slabs:
         """``array`` has ``shape``, ``dtype`` and ``chunks``, and ``direct`` reads a part of it."""
         start, stop, _ = rows.indices(array.shape[0])
         chunks = tuple(max(min(sizes), 1) for sizes in zip(array.chunks, array.shape, strict=True))
-        height, huge = chunks[0], math.prod(chunks) * array.dtype.itemsize > _HUGE_BYTES
+        height, huge = chunks[0], math.prod(chunks) * array.dtype.itemsize > HUGE_BYTES
         size = height * math.prod(array.shape[1:]) * array.dtype.itemsize
         small = size <= _SMALL_BYTES
         cuts = start % height or (stop % height and stop < array.shape[0])

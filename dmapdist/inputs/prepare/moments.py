@@ -13,7 +13,7 @@ from dmapdist.progress import log
 Run = Callable[[Callable[..., Any], Sequence[Sequence[Any]]], list[Any]]
 """Runs a function once per list of arguments, on the job's workers, and returns the results in order."""
 
-_WHOLE_COVARIANCE = 1500
+WHOLE_COVARIANCE = 1500
 _MOST_PASSES = 12
 _RESIDUAL = 1e-4
 # With more values than this a pass is dear. Then the axes are found only to a residual that is still below their
@@ -49,7 +49,7 @@ def principal_axes(values: Any, mean: Array, scale: Array, count: int, run: Run)
         scaled = (scale[:, None] * block / (size := np.abs(scale).max() or 1)).astype(dtype)
         return total(values, run, _scatter_times, block.nbytes, mean, scaled) * (scale[:, None] * size / samples)
 
-    return leading_axes(covariance_times, features, count, _WHOLE_COVARIANCE, rough)
+    return leading_axes(covariance_times, features, count, WHOLE_COVARIANCE, rough)
 
 
 def leading_axes(
